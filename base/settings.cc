@@ -229,10 +229,7 @@ absl::Status ReadAccess(Settings& settings) {
 absl::StatusOr<DeviceSettings> ReadDeviceSettings() {
   DeviceSettings settings;
   HCCLX_ASSIGN_OR_RETURN(const size_t kind, OneOf(Variable("HCCLX_DEVICE"), {"host", "cuda"}));
-  if (kind != 0) {
-    return Error(HCCL_E_NOT_SUPPORT,
-                 "HCCLX_DEVICE=cuda is not available in this build; unset it to use host devices");
-  }
+  settings.cuda = kind == 1;
   if (const Variable count("HCCLX_DEVICE_COUNT"); count) {
     HCCLX_ASSIGN_OR_RETURN(settings.count, count.Whole(1, kMaxDeviceCount));
   }

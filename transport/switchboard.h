@@ -13,6 +13,8 @@
 
 namespace hcclx {
 
+class Gpu;
+
 // Where a rank of the job is.
 struct Endpoint {
   uint32_t rank = 0;
@@ -28,7 +30,8 @@ struct LinkSpec {
   const Endpoint& peer;
   uint64_t communicator;
   uint16_t lane;
-  size_t slot_bytes;  // The largest payload.
+  size_t slot_bytes;   // The largest payload.
+  Gpu* gpu = nullptr;  // If set, payloads are in memory that this card works on.
 
   bool dials() const { return self.rank < peer.rank; }
 };

@@ -15,6 +15,7 @@
 #include "hcomm/bootstrap/host_address.h"
 #include "hcomm/bootstrap/identity.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
+#include "transport/device/context.h"
 #include "transport/net/channel.h"
 #include "transport/transport.h"
 
@@ -129,6 +130,7 @@ class Client {
     member.set_cpus(&cpus, sizeof(cpus));
     member.set_buffer_bytes(settings_.buffer_bytes);
     member.set_transport(settings_.transport);
+    member.set_on_gpu(DevicesAreGpus());
     channel_->Send(message.SerializeAsString());
   }
 

@@ -123,6 +123,11 @@ class Server {
                    ", but ", NameOf(first), " has ", first.member().transport(),
                    "; set it alike on every rank");
     }
+    if (join.member().on_gpu() != first.member().on_gpu()) {
+      return Error(HCCL_E_PARA, NameOf(join.member().on_gpu() ? join : first),
+                   " has HCCLX_DEVICE=cuda, but ", NameOf(join.member().on_gpu() ? first : join),
+                   " has host devices; set it alike on every rank");
+    }
     if (join.rank() == Meeting::kAnyRank && first.rank() == Meeting::kAnyRank) {
       return absl::OkStatus();
     }

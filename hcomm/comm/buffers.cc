@@ -99,9 +99,13 @@ bool IsInPlace(Operation operation, uint32_t rank, const Job& job) {
 
 }  // namespace
 
-void Baggage::CopyInput() {
+bool Baggage::CopyInput(const GpuSteps* gpu) {
   std::byte* to = copy.data();
-  for (const auto [offset, bytes] : pieces) to = std::copy_n(original + offset, bytes, to);
+  for (const auto [offset, bytes] : pieces) {
+    if (!Copy(gpu, to, original + offset, bytes, Stores::kCached)) return false;
+    to += bytes;
+  }
+  return true;
 }
 
 Job LayOut(const CollectiveArguments& arguments, const Route& route,

@@ -42,7 +42,8 @@ struct Baggage {
   std::vector<Layout::Extent> pieces;  // Of the original; the copy has them side by side.
   std::vector<std::byte> copy;
 
-  void CopyInput();
+  // False if the card has failed.
+  bool CopyInput(const GpuSteps* gpu);
 };
 
 // How this rank will run it.

@@ -13,6 +13,7 @@ namespace hcclx {
 namespace {
 
 // A call up to this size starts on the caller's thread, and often ends there without being queued.
+// On a card none does, because the caller would have to wait for the card.
 constexpr uint64_t kStartAtOnce = 16 << 10;
 // Close gives up on queued calls when nothing has moved for this long.
 constexpr Duration kDrainPatience = std::chrono::seconds(2);
@@ -55,10 +56,11 @@ void AwaitCalls(const std::shared_ptr<Fabric>& fabric, Duration patience) {
 
 absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(std::shared_ptr<Node> node,
                                                    Membership membership, const Settings& settings,
-                                                   int32_t device) {
-  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<Fabric> fabric,
-                         Fabric::Create(std::move(node), std::move(membership), settings));
-  HCCLX_RETURN_IF_ERROR(JoinTrace(*fabric->ledger(), device));
+                                                   const Binding& binding) {
+  HCCLX_ASSIGN_OR_RETURN(
+      std::shared_ptr<Fabric> fabric,
+      Fabric::Create(std::move(node), std::move(membership), settings, binding.gpu()));
+  HCCLX_RETURN_IF_ERROR(JoinTrace(*fabric->ledger(), binding.device()));
   return fabric;
 }
 
@@ -101,9 +103,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
                                                                    Membership membership,
                                                                    Settings settings,
                                                                    Binding binding) {
-  HCCLX_ASSIGN_OR_RETURN(
-      std::shared_ptr<Fabric> fabric,
-      OpenFabric(std::move(node), std::move(membership), settings, binding.device()));
+  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<Fabric> fabric,
+                         OpenFabric(std::move(node), std::move(membership), settings, binding));
   return std::make_shared<Communicator>(std::move(fabric), std::move(settings), std::move(binding));
 }
 
@@ -114,6 +115,7 @@ Communicator::Communicator(std::shared_ptr<Fabric> fabric, Settings settings, Bi
       name_(fabric->ledger()->membership().name),
       settings_(std::move(settings)),
       binding_(std::move(binding)),
+      queue_from_(binding_.gpu() == nullptr ? kStartAtOnce + 1 : 0),
       strict_(settings_.determinism == Determinism::kStrict),
       exec_timeout_(settings_.exec_timeout),
       fabric_(std::move(fabric)) {}
@@ -172,7 +174,7 @@ template <typename Work, typename... Args>
     call.signature.sequence = fabric_->ledger()->next_sequence();
     LogEntry(call, NameOf(shape.collective, algorithm));
   }
-  return Submit<CollectiveWork>(stream, group, bytes <= kStartAtOnce && !baggage, track, arguments,
+  return Submit<CollectiveWork>(stream, group, bytes < queue_from_ && !baggage, track, arguments,
                                 route, baggage);
 }
 
@@ -182,7 +184,7 @@ template <typename Work, typename... Args>
   if (!ready()) return Refusal();
   if (settings_.entry_log) LogEntry(transfer.call, "");
   if (transfer.call.peer != rank_) {
-    return Submit<MessageWork>(stream, group, transfer.bytes <= kStartAtOnce,
+    return Submit<MessageWork>(stream, group, transfer.bytes < queue_from_,
                                fabric_->MailboxOf(transfer.call.peer), transfer);
   }
   if (group == nullptr) {
@@ -291,9 +293,8 @@ absl::Status Communicator::Resume() {
   HCCLX_ASSIGN_OR_RETURN(const std::shared_ptr<Ledger> old, ledger());
   Membership membership = old->membership();
   membership.id = Mix(membership.id, 0);
-  HCCLX_ASSIGN_OR_RETURN(
-      std::shared_ptr<Fabric> fabric,
-      OpenFabric(old->node(), std::move(membership), settings_, binding_.device()));
+  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<Fabric> fabric,
+                         OpenFabric(old->node(), std::move(membership), settings_, binding_));
   fabric->ledger()->SetExecTimeout(exec_timeout_);
   if (const std::lock_guard lock(lock_); fabric_) fabric_.swap(fabric);
   Retire(fabric);

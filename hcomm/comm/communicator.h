@@ -82,6 +82,7 @@ class Communicator {
   const std::string name_;
   const Settings settings_;
   const Binding binding_;
+  const uint64_t queue_from_;  // Smaller calls start on the caller's thread.
   bool is_split_ = false;
   std::atomic<bool> strict_{false};
   std::atomic<bool> suspended_{false};

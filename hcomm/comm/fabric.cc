@@ -13,6 +13,7 @@ constexpr size_t kLargestNetworkSlot = 512 << 10;
 // Below this, the cost per message shows. Only HCCL_BUFFSIZE can force a slot smaller.
 constexpr size_t kSmallestEfficientSlot = 16 << 10;
 constexpr size_t kSmallestSlot = 4 << 10;
+constexpr size_t kLargestGpuSlot = 1 << 30;
 
 const Endpoint& EndpointOf(const Node& node, const Membership& membership, uint32_t rank) {
   return node.roster().members[membership.job_ranks[rank]].endpoint;
@@ -30,11 +31,26 @@ Topology TopologyOf(const Node& node, const Membership& membership) {
   return Topology(labels);
 }
 
+std::unique_ptr<GpuSteps> StepsOn(Gpu* gpu, Ledger& ledger) {
+  if (gpu == nullptr) return nullptr;
+  return std::make_unique<GpuSteps>(
+      *gpu, [&ledger](absl::Status cause) { ledger.Fail(std::move(cause)); });
+}
+
+// Each step on a card costs a launch, and a mesh has the fewest.
+AlgoChoice MeshUnlessForced(AlgoChoice choice) {
+  for (Families* families : {&choice.all_reduce, &choice.all_gather, &choice.reduce_scatter,
+                             &choice.broadcast, &choice.reduce}) {
+    if (families->inner == Family::kAuto) families->inner = Family::kMesh;
+  }
+  return choice;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Fabric>> Fabric::Create(std::shared_ptr<Node> node,
                                                        Membership membership,
-                                                       const Settings& settings) {
+                                                       const Settings& settings, Gpu* gpu) {
   std::vector<const Transport*> transports;
   for (uint32_t peer = 0; peer < membership.job_ranks.size(); ++peer) {
     transports.push_back(ChooseTransport(settings.transport,
@@ -47,16 +63,17 @@ absl::StatusOr<std::shared_ptr<Fabric>> Fabric::Create(std::shared_ptr<Node> nod
   }
   return std::make_shared<Fabric>(
       Ledger::Open(std::move(node), std::move(membership), settings.exec_timeout),
-      std::move(transports), settings);
+      std::move(transports), settings, gpu);
 }
 
 Fabric::Fabric(std::shared_ptr<Ledger> ledger, std::vector<const Transport*> transports,
-               const Settings& settings)
+               const Settings& settings, Gpu* gpu)
     : ledger_(std::move(ledger)),
       transports_(std::move(transports)),
+      gpu_(StepsOn(gpu, *ledger_)),
       mailboxes_(transports_.size()),
-      collectives_(SiteOf(Lane::kCollective, settings)),
-      barriers_(SiteOf(Lane::kBarrier, settings)) {
+      collectives_(SiteOf(Lane::kCollective, settings), gpu_.get()),
+      barriers_(SiteOf(Lane::kBarrier, settings), /*gpu=*/nullptr) {
   const Roster& roster = ledger_->node()->roster();
   if (roster.crowded_here) crowding_.emplace(roster.most_ranks_per_core);
 }
@@ -70,9 +87,10 @@ Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
   const Membership& membership = ledger_->membership();
   Machine machine = {.ranks_per_core = ledger_->node()->roster().most_ranks_per_core};
   if (transports_[membership.rank]->uses_network()) machine.inside = kNetworkModel;
+  const AlgoChoice forced = gpu_ ? MeshUnlessForced(settings.algo) : settings.algo;
   return {.topology = TopologyOf(*ledger_->node(), membership),
           .machine = machine,
-          .forced = lane == Lane::kCollective ? settings.algo : AlgoChoice(),
+          .forced = lane == Lane::kCollective ? forced : AlgoChoice(),
           .rank = membership.rank,
           .slot_bytes = SlotBytes(lane),
           .link_to = [this, lane](uint32_t peer) { return &LinkTo(lane, peer); }};
@@ -83,6 +101,12 @@ size_t Fabric::SlotBytes(Lane lane) const {
   if (lane == Lane::kBarrier) return kSmallestSlot;
   const size_t slots = size_t{2} * kSlotDepth * std::max<size_t>(transports_.size() - 1, 1);
   const bool networked = std::ranges::any_of(transports_, &Transport::uses_network);
+  if (gpu_ && !networked) {
+    // Each tile waits for the card. Slots there exist only for what cannot be lent, one or two
+    // deep.
+    const size_t share = ledger_->node()->roster().buffer_bytes / (slots / 2 / kSlotDepth);
+    return std::bit_floor(std::clamp(share, kSmallestSlot, kLargestGpuSlot));
+  }
   const size_t wanted = std::clamp(kLaneBudget / slots, kSmallestEfficientSlot,
                                    networked ? kLargestNetworkSlot : kLargestMemorySlot);
   const size_t allowed = std::max(ledger_->node()->roster().buffer_bytes / slots, kSmallestSlot);
@@ -97,7 +121,8 @@ Link& Fabric::LinkTo(Lane lane, uint32_t peer) {
                          .peer = EndpointOf(node, membership, peer),
                          .communicator = membership.id,
                          .lane = static_cast<uint16_t>(lane),
-                         .slot_bytes = SlotBytes(lane)};
+                         .slot_bytes = SlotBytes(lane),
+                         .gpu = gpu_ && lane != Lane::kBarrier ? &gpu_->gpu() : nullptr};
   const Transport& transport = *transports_[peer];
   Link& link = *links_.emplace(std::pair(lane, peer), transport.Connect(node.switchboard(), spec))
                     .first->second;
@@ -106,8 +131,8 @@ Link& Fabric::LinkTo(Lane lane, uint32_t peer) {
 }
 
 Mailbox& Fabric::OpenMailbox(uint32_t peer) {
-  mailboxes_[peer] =
-      std::make_unique<Mailbox>(LinkTo(Lane::kMessage, peer), SlotBytes(Lane::kMessage));
+  mailboxes_[peer] = std::make_unique<Mailbox>(LinkTo(Lane::kMessage, peer),
+                                               SlotBytes(Lane::kMessage), gpu_.get());
   return *mailboxes_[peer];
 }
 

@@ -18,7 +18,7 @@ namespace hcclx {
 
 // The collectives of one lane take turns in the order of their calls, whatever their streams.
 struct Track {
-  explicit Track(Planner::Site site) : planner(std::move(site)) {}
+  Track(Planner::Site site, const GpuSteps* gpu) : planner(std::move(site)), executor(gpu) {}
 
   Planner planner;
   uint64_t tickets = 0;
@@ -31,10 +31,10 @@ class Fabric {
  public:
   static absl::StatusOr<std::shared_ptr<Fabric>> Create(std::shared_ptr<Node> node,
                                                         Membership membership,
-                                                        const Settings& settings);
+                                                        const Settings& settings, Gpu* gpu);
 
   Fabric(std::shared_ptr<Ledger> ledger, std::vector<const Transport*> transports,
-         const Settings& settings);
+         const Settings& settings, Gpu* gpu);
   ~Fabric();
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
@@ -58,6 +58,7 @@ class Fabric {
 
   const std::shared_ptr<Ledger> ledger_;
   const std::vector<const Transport*> transports_;  // By peer.
+  const std::unique_ptr<const GpuSteps> gpu_;       // Null on the host.
   std::optional<Backoff::Crowding> crowding_;
   std::map<std::pair<Lane, uint32_t>, std::unique_ptr<Link>> links_;
   std::vector<std::unique_ptr<Mailbox>> mailboxes_;

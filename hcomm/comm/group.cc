@@ -1,10 +1,10 @@
 #include "hcomm/comm/group.h"
 
 #include <algorithm>
-#include <cstring>
 #include <future>
 
 #include "base/data_type.h"
+#include "transport/device/gpu.h"
 
 namespace hcclx {
 namespace {
@@ -35,15 +35,16 @@ class ConcurrentTasks final : public Task {
 
 class OwnCopy final : public Task {
  public:
-  OwnCopy(std::byte* to, const std::byte* from, size_t bytes)
-      : to_(to), from_(from), bytes_(bytes) {}
+  OwnCopy(Gpu* gpu, std::byte* to, const std::byte* from, size_t bytes)
+      : gpu_(gpu), to_(to), from_(from), bytes_(bytes) {}
 
-  Progress Poll(absl::Status& /*error*/) override {
-    std::memmove(to_, from_, bytes_);
+  Progress Poll(absl::Status& error) override {
+    error = CopyOn(gpu_, to_, from_, bytes_);
     return Progress::kDone;
   }
 
  private:
+  Gpu* gpu_;
   std::byte* to_;
   const std::byte* from_;
   size_t bytes_;
@@ -103,7 +104,7 @@ absl::Status Group::PairOwnMessages() {
     }
     const Signature& signature = first.call.signature;
     Add(*first.stream, std::make_unique<OwnCopy>(
-                           first.call.receives ? first.data : second->data,
+                           first.stream->gpu(), first.call.receives ? first.data : second->data,
                            first.call.receives ? second->data : first.data,
                            signature.count * SizeOf(static_cast<HcclDataType>(signature.type))));
     own_messages_.erase(second);

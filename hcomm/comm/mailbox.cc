@@ -1,7 +1,6 @@
 #include "hcomm/comm/mailbox.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "hcomm/executor/executor.h"
 
@@ -52,7 +51,7 @@ Progress Mailbox::Send(Transfer& transfer) {
     // Sending into a full socket would only copy the tile into the link's queue.
     const bool full = networked_ && !link_.Settle(link_.Mark());
     if (full || !link_.Send(transfer.call.signature, {transfer.data + transfer.moved, bytes},
-                            {.data = bytes >= kSmallestOneWayLoan})) {
+                            {.data = bytes >= kSmallestOneWayLoan || gpu_ != nullptr})) {
       return Stop(transfer, Obstacle::Kind::kSending);
     }
     transfer.moved += bytes;
@@ -93,7 +92,9 @@ Progress Mailbox::Unpack(Transfer& transfer, const Message& message, size_t byte
     transfer.obstacle.theirs = message.signature;
     return Stop(transfer, Obstacle::Kind::kMismatch);
   }
-  Copy(transfer.data + transfer.moved, message.data, bytes, StoresFor(transfer.bytes));
+  if (!Copy(gpu_, transfer.data + transfer.moved, message.data, bytes, StoresFor(transfer.bytes))) {
+    return Progress::kBlocked;
+  }
   transfer.moved += bytes;
   return transfer.moved == transfer.bytes ? Progress::kDone : Progress::kAdvanced;
 }
@@ -103,9 +104,9 @@ Progress Mailbox::Unpack(Transfer& transfer, const Message& message, size_t byte
   const Queue* queue = FindQueue(TagOf(message.signature), /*receives=*/true);
   if (queue != nullptr && queue->running) return false;
   Parcel parcel = {message.signature, std::vector<std::byte>(message.bytes)};
-  broken_ = message.on_loan && !link_.Borrow();
+  broken_ = (message.on_loan && !link_.Borrow()) ||
+            !Copy(gpu_, parcel.data.data(), message.data, message.bytes, Stores::kCached);
   if (broken_) return false;
-  std::memcpy(parcel.data.data(), message.data, message.bytes);
   broken_ = !link_.Release(/*replied=*/false);
   parcels_[TagOf(parcel.signature)].push_back(std::move(parcel));
   return true;

@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "hcomm/executor/gpu_steps.h"
 #include "hcomm/executor/obstacle.h"
 #include "hcomm/health/call.h"
 #include "transport/device/stream.h"
@@ -28,8 +29,8 @@ struct Transfer {
 // Any thread may call any of these.
 class Mailbox {
  public:
-  Mailbox(Link& link, size_t slot_bytes)
-      : link_(link), slot_bytes_(slot_bytes), networked_(link.queues()) {}
+  Mailbox(Link& link, size_t slot_bytes, const GpuSteps* gpu)
+      : link_(link), gpu_(gpu), slot_bytes_(slot_bytes), networked_(link.queues()) {}
 
   // Gives the transfer its place among those of its tag and direction.
   void Admit(Transfer& transfer);
@@ -66,6 +67,7 @@ class Mailbox {
   Progress Stop(Transfer& transfer, Obstacle::Kind kind);
 
   Link& link_;
+  const GpuSteps* const gpu_;
   const size_t slot_bytes_;
   const bool networked_;
   SpinLock lock_;

@@ -27,8 +27,8 @@ class CollectiveWork {
   Progress Run() {
     if (!started_) {
       if (track_.turn.load(std::memory_order_acquire) != ticket_) return Progress::kBlocked;
-      if (baggage_) baggage_->CopyInput();
-      track_.executor.Start(job_);
+      if (baggage_ && !baggage_->CopyInput(track_.executor.gpu())) return Progress::kBlocked;
+      if (!track_.executor.Start(job_)) return Progress::kBlocked;
       started_ = true;
     }
     return track_.executor.Run();

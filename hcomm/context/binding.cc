@@ -1,5 +1,7 @@
 #include "hcomm/context/binding.h"
 
+#include "transport/device/gpu.h"
+
 namespace hcclx {
 
 absl::StatusOr<Binding> Binding::OfThisThread() {
@@ -8,11 +10,18 @@ absl::StatusOr<Binding> Binding::OfThisThread() {
 }
 
 absl::StatusOr<ScopedBinding> ScopedBinding::Enter(const Binding& binding) {
-  return ScopedBinding(std::exchange(ThisThreadsBinding(), {binding.context(), std::nullopt}));
+  return ScopedBinding(binding);
+}
+
+ScopedBinding::ScopedBinding(const Binding& binding)
+    : own_(std::exchange(ThisThreadsBinding(), {binding.context(), std::nullopt})) {
+  if (binding.gpu() != nullptr) own_cuda_context_ = SwapCudaContext(binding.gpu()->context());
 }
 
 ScopedBinding::~ScopedBinding() {
-  if (own_) ThisThreadsBinding() = *std::move(own_);
+  if (!own_) return;
+  ThisThreadsBinding() = *std::move(own_);
+  if (own_cuda_context_) SwapCudaContext(*own_cuda_context_);
 }
 
 }  // namespace hcclx

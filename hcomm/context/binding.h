@@ -18,6 +18,7 @@ class Binding {
 
   int32_t device() const { return context_->device(); }
   int32_t physical_device() const { return context_->physical_device(); }
+  Gpu* gpu() const { return context_->gpu(); }
   const std::shared_ptr<Context>& context() const { return context_; }
 
  private:
@@ -26,19 +27,22 @@ class Binding {
   std::shared_ptr<Context> context_;
 };
 
-// Binds this thread, then gives it back the binding that it had, including none.
+// Binds this thread, then gives it back the binding that it had, including none. On a card the same
+// goes for its CUDA context.
 class ScopedBinding {
  public:
   static absl::StatusOr<ScopedBinding> Enter(const Binding& binding);
 
-  ScopedBinding(ScopedBinding&& other) noexcept : own_(std::exchange(other.own_, std::nullopt)) {}
+  ScopedBinding(ScopedBinding&& other) noexcept
+      : own_(std::exchange(other.own_, std::nullopt)), own_cuda_context_(other.own_cuda_context_) {}
   ScopedBinding& operator=(ScopedBinding&&) = delete;
   ~ScopedBinding();
 
  private:
-  explicit ScopedBinding(ThreadBinding own) : own_(std::move(own)) {}
+  explicit ScopedBinding(const Binding& binding);
 
   std::optional<ThreadBinding> own_;
+  std::optional<void*> own_cuda_context_;
 };
 
 }  // namespace hcclx

@@ -15,7 +15,7 @@ void RecallLoans(Link& link, Deadline deadline) {
   }
 }
 
-void Executor::MakeRoom() {
+bool Executor::MakeRoom() {
   const Plan& plan = *job_->plan;
   if (sources_.size() < plan.most_operands) {
     messages_.resize(plan.most_operands);
@@ -24,7 +24,9 @@ void Executor::MakeRoom() {
     replied_.resize(plan.most_operands);
   }
   const size_t bytes = plan.scratch_slots * std::min(plan.tile_bytes, job_->longest_chunk);
+  if (gpu_ != nullptr) return gpu_->Fit(gpu_scratch_, bytes);
   if (scratch_.size() < bytes) scratch_ = std::vector<std::byte>(bytes);
+  return true;
 }
 
 [[gnu::flatten]] Progress Executor::Run() {
@@ -83,7 +85,8 @@ bool Executor::Stop(Obstacle::Kind kind, const Place& peer) {
 
 std::byte* Executor::AddressOf(const Place& place) {
   if (place.space == Space::kScratch) {
-    return scratch_.data() + place.index * std::min(job_->plan->tile_bytes, job_->longest_chunk);
+    std::byte* scratch = gpu_ == nullptr ? scratch_.data() : gpu_scratch_.data();
+    return scratch + place.index * std::min(job_->plan->tile_bytes, job_->longest_chunk);
   }
   const Layout& layout = place.space == Space::kInput ? job_->input : job_->output;
   return layout.base + layout.Of(place.index).offset + tile_offset_;
@@ -111,8 +114,7 @@ bool Executor::Perform(const Action& action) {
     case Plan::Kind::kReceive:
       return Receive(action, bytes);
     case Plan::Kind::kCopy:
-      Copy(AddressOf(destination), AddressOf(source), bytes, StoresOf(action));
-      return true;
+      return Copy(gpu_, AddressOf(destination), AddressOf(source), bytes, StoresOf(action));
     case Plan::Kind::kReduce:
       break;
   }
@@ -137,7 +139,7 @@ bool Executor::Receive(const Action& action, size_t bytes) {
   const Message* message = Await(peer, bytes, to);
   if (message == nullptr) return false;
   if (message->on_loan && !peer.link->Borrow()) return Stop(Obstacle::Kind::kRevoked, peer);
-  Copy(to, message->data, bytes, StoresOf(action));
+  if (!Copy(gpu_, to, message->data, bytes, StoresOf(action))) return false;
   return peer.link->Release(/*replied=*/false) || Stop(Obstacle::Kind::kRevoked, peer);
 }
 
@@ -167,7 +169,13 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
       return Stop(Obstacle::Kind::kRevoked, sources[index]);
     }
   }
-  if (StoresOf(action) == Stores::kStreaming) {
+  if (gpu_ != nullptr) [[unlikely]] {
+    if (!gpu_->Reduce({sources_.data(), sources.size()},
+                      {destinations_.data(), action.destinations.size()},
+                      bytes >> job_->element_shift, signature_)) {
+      return false;
+    }
+  } else if (StoresOf(action) == Stores::kStreaming) {
     RunStreaming(action, bytes);
   } else if (bytes > 0) {
     job_->kernel({sources_.data(), sources.size()},

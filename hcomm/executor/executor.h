@@ -1,4 +1,4 @@
-// Runs a plan on host memory, a tile at a time, and can stop and resume at any step.
+// Runs a plan on the host or a card, a tile at a time, and can stop and resume at any step.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "hcomm/executor/gpu_steps.h"
 #include "hcomm/executor/obstacle.h"
 #include "hcomm/executor/plan.h"
 #include "hcomm/executor/reduce.h"
@@ -60,6 +61,16 @@ inline void Copy(std::byte* to, const std::byte* from, size_t bytes, Stores stor
   std::memcpy(to, from, bytes);
 }
 
+// The same, on the card if there is one. False if that has failed.
+inline bool Copy(const GpuSteps* gpu, std::byte* to, const std::byte* from, size_t bytes,
+                 Stores stores) {
+  if (gpu != nullptr) [[unlikely]] {
+    return gpu->Copy(to, from, bytes);
+  }
+  Copy(to, from, bytes, stores);
+  return true;
+}
+
 // How often a call may look again, in all, for a message that is probably in flight. Catching it
 // is far cheaper than stopping and resuming, and missing it costs about a microsecond.
 inline uint32_t SpinsFor(bool networked) { return networked || Backoff::crowded() ? 0 : 32; }
@@ -80,16 +91,22 @@ void RecallLoans(Link& link, Deadline deadline);
 
 class Executor {
  public:
-  // The job must outlive its run.
-  void Start(const Job& job) {
+  // Null for the host.
+  explicit Executor(const GpuSteps* gpu) : gpu_(gpu) {}
+
+  const GpuSteps* gpu() const { return gpu_; }
+
+  // The job must outlive its run. False if the card has failed.
+  bool Start(const Job& job) {
     job_ = &job;
     action_ = job.plan->actions.data();
     tile_offset_ = 0;
     signature_ = job.signature;
     spins_ = SpinsFor(!job.plan->queueing.empty());
     if (!job.plan->open || job.plan->scratch_slots > 0) [[unlikely]] {
-      MakeRoom();
+      return MakeRoom();
     }
+    return true;
   }
 
   // Runs to the end of a tile, or until it has to wait; then `obstacle` says for whom.
@@ -104,7 +121,7 @@ class Executor {
   using Place = Plan::Place;
   using Action = Plan::Action;
 
-  void MakeRoom();
+  bool MakeRoom();
   bool OpenLinks();
   bool Perform(const Action& action);
   bool Receive(const Action& action, size_t bytes);
@@ -119,6 +136,7 @@ class Executor {
   }
   bool Stop(Obstacle::Kind kind, const Place& peer);
 
+  const GpuSteps* const gpu_;
   const Job* job_ = nullptr;
   const Action* action_ = nullptr;
   uint64_t tile_offset_ = 0;
@@ -132,6 +150,7 @@ class Executor {
   std::vector<std::byte*> destinations_;
   std::vector<uint8_t> replied_;
   std::vector<std::byte> scratch_;
+  GpuBuffer gpu_scratch_;
 };
 
 }  // namespace hcclx

@@ -9,6 +9,7 @@
 #include "acl/acl_rt.h"
 #include "base/settings.h"
 #include "transport/device/callback.h"
+#include "transport/device/gpu.h"
 #include "transport/device/oom_injection.h"
 #include "transport/device/visible_devices.h"
 
@@ -39,6 +40,8 @@ void Close(DeviceStream& stream) {
 
 void Bind(const std::shared_ptr<Context>& context) {
   ThisThreadsBinding() = {context, context->teardowns()};
+  // So that the program's own CUDA calls go to the same card.
+  if (context->gpu() != nullptr) SwapCudaContext(context->gpu()->context());
 }
 
 absl::Status NoContext() {
@@ -65,6 +68,11 @@ class Devices {
     const std::lock_guard lock(mutex_);
     HCCLX_RETURN_IF_ERROR(ReadVisible());
     return static_cast<uint32_t>(visible_.size());
+  }
+
+  bool on_gpus() {
+    const std::lock_guard lock(mutex_);
+    return in_use_ && gpus_ > 0;
   }
 
   absl::Status Set(int32_t device) {
@@ -181,6 +189,7 @@ class Devices {
     if (in_use_) return absl::OkStatus();
     HCCLX_ASSIGN_OR_RETURN(const DeviceSettings settings, ReadDeviceSettings());
     HCCLX_ASSIGN_OR_RETURN(visible_, VisibleDevices(settings));
+    HCCLX_ASSIGN_OR_RETURN(gpus_, settings.cuda ? GpuCount() : 0);
     return absl::OkStatus();
   }
 
@@ -198,7 +207,8 @@ class Devices {
       ArmOomInjection(oom);
       in_use_ = true;
     }
-    auto context = std::make_shared<Context>(device, visible_[device], is_default);
+    HCCLX_ASSIGN_OR_RETURN(Gpu* const gpu, gpus_ > 0 ? OpenGpu(visible_[device] % gpus_) : nullptr);
+    auto context = std::make_shared<Context>(device, visible_[device], gpu, is_default);
     context->handle_ = HandleTable<Context>::Add(context);
     return context;
   }
@@ -233,12 +243,13 @@ class Devices {
   std::mutex mutex_;
   bool in_use_ = false;  // Once a context has existed, the environment is not read again.
   std::vector<int32_t> visible_;
+  int gpus_ = 0;  // Zero for host devices.
   std::map<int32_t, std::shared_ptr<Context>> defaults_;
   std::optional<int32_t> default_device_;
 };
 
 DeviceStream::DeviceStream(std::shared_ptr<Context> context)
-    : Stream([this](const absl::Status& error) { OnFailure(error); }),
+    : Stream([this](const absl::Status& error) { OnFailure(error); }, context->gpu()),
       context_(std::move(context)) {}
 
 absl::Status DeviceStream::SetFailureMode(uint64_t mode) {
@@ -268,6 +279,8 @@ ContextPin::ContextPin(std::shared_ptr<Context> context) : context_(std::move(co
 ContextPin::~ContextPin() {
   if (generation_ == ForkGeneration()) Devices::Get().Unpin(*context_);
 }
+
+bool DevicesAreGpus() { return Devices::Get().on_gpus(); }
 
 absl::StatusOr<uint32_t> DeviceCount() { return Devices::Get().Count(); }
 

@@ -16,12 +16,14 @@ namespace hcclx {
 // A device's default context is one object that lives, is torn down and lives again.
 class Context {
  public:
-  Context(int32_t device, int32_t physical_device, bool is_default)
-      : device_(device), physical_device_(physical_device), is_default_(is_default) {}
+  Context(int32_t device, int32_t physical_device, Gpu* gpu, bool is_default)
+      : device_(device), physical_device_(physical_device), gpu_(gpu), is_default_(is_default) {}
 
   // The id that the user sees, and the id before ASCEND_RT_VISIBLE_DEVICES renumbered it.
   int32_t device() const { return device_; }
   int32_t physical_device() const { return physical_device_; }
+  // Null on the host.
+  Gpu* gpu() const { return gpu_; }
   aclrtContext handle() const { return handle_; }
   uint64_t teardowns() const { return teardowns_.load(std::memory_order_relaxed); }
 
@@ -30,6 +32,7 @@ class Context {
 
   const int32_t device_;
   const int32_t physical_device_;
+  Gpu* const gpu_;
   const bool is_default_;
   aclrtContext handle_ = nullptr;
   std::atomic<uint64_t> teardowns_{0};
@@ -81,6 +84,8 @@ class ContextPin {
   const uint32_t generation_ = ForkGeneration();
 };
 
+// Whether this process's contexts are on cards. False before the first.
+bool DevicesAreGpus();
 absl::StatusOr<uint32_t> DeviceCount();
 absl::Status SetDevice(int32_t device);
 absl::Status ResetDevice(int32_t device, bool force);

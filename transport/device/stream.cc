@@ -56,11 +56,12 @@ absl::Status Dropped() {
 
 }  // namespace
 
-Stream::Stream(std::function<void(const absl::Status&)> on_failure)
+Stream::Stream(std::function<void(const absl::Status&)> on_failure, Gpu* gpu)
     : oldest_(new Node),
       newest_(oldest_),
       last_done_(oldest_),
-      on_failure_(std::move(on_failure)) {}
+      on_failure_(std::move(on_failure)),
+      gpu_(gpu) {}
 
 Stream::~Stream() {
   Close();

@@ -16,6 +16,8 @@
 
 namespace hcclx {
 
+class Gpu;
+
 enum class Progress : uint8_t { kBlocked, kAdvanced, kDone };
 
 // A task that is destroyed before it has returned kDone was dropped from its stream.
@@ -36,8 +38,12 @@ class Task {
 class Stream : public std::enable_shared_from_this<Stream> {
  public:
   // `on_failure` hears of each task that fails, before any later one runs. It must not wait.
-  explicit Stream(std::function<void(const absl::Status&)> on_failure = nullptr);
+  explicit Stream(std::function<void(const absl::Status&)> on_failure = nullptr,
+                  Gpu* gpu = nullptr);
   ~Stream();
+
+  // The card that its copies run on; null for the host.
+  Gpu* gpu() const { return gpu_; }
 
   // Queues a T without allocating or waiting. Returns its position, for WaitFor.
   template <typename T, typename... Args>
@@ -178,6 +184,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   absl::Status error_;
   std::thread worker_;
   const std::function<void(const absl::Status&)> on_failure_;
+  Gpu* const gpu_;
 };
 
 }  // namespace hcclx

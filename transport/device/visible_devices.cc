@@ -10,10 +10,6 @@
 namespace hcclx {
 
 absl::StatusOr<std::vector<int32_t>> VisibleDevices(const DeviceSettings& settings) {
-  if (settings.kind != "host") {
-    return AclError(ACL_ERROR_RT_NO_DEVICE, "HCCLX_DEVICE=", settings.kind,
-                    " is not implemented; use host");
-  }
   std::vector<int32_t> ids;
   if (!settings.visible) {
     ids.resize(settings.count);

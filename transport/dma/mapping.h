@@ -41,6 +41,8 @@ class PeerArena {
 
   explicit PeerArena(Fd file) : file_(std::move(file)) {}
 
+  int fd() const { return file_.get(); }
+
   // A prefix of at least `bytes`. Earlier results stay valid.
   absl::StatusOr<std::span<std::byte>> Prefix(uint64_t bytes);
 

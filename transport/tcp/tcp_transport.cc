@@ -8,6 +8,8 @@
 #include <cstring>
 #include <vector>
 
+#include "transport/gpu_staging.h"
+
 namespace hcclx {
 namespace {
 
@@ -209,7 +211,8 @@ class TcpLink final : public Link {
 }  // namespace
 
 std::unique_ptr<Link> TcpTransport::Connect(Switchboard& switchboard, const LinkSpec& spec) const {
-  return std::make_unique<TcpLink>(switchboard, spec);
+  std::unique_ptr<Link> link = std::make_unique<TcpLink>(switchboard, spec);
+  return spec.gpu == nullptr ? std::move(link) : StageForGpu(std::move(link), spec);
 }
 
 }  // namespace hcclx

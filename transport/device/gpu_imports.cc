@@ -1,0 +1,105 @@
+#include "transport/device/gpu_imports.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "base/lifetime.h"
+
+namespace hcclx {
+namespace {
+
+struct AllImports {
+  std::mutex mutex;
+  std::map<std::pair<uint64_t, const Gpu*>, std::weak_ptr<GpuImports>> by_process;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<GpuImports>> GpuImports::Of(uint64_t process, int arena, Gpu& gpu) {
+  auto& all = ProcessWide<AllImports>();
+  const std::lock_guard lock(all.mutex);
+  std::erase_if(all.by_process, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<GpuImports>& known = all.by_process[{process, &gpu}];
+  if (std::shared_ptr<GpuImports> imports = known.lock()) return imports;
+  // A descriptor that came over a socket shares its locks with the owner's. A reopened one does
+  // not.
+  const int reopened = open(absl::StrCat("/proc/self/fd/", arena).c_str(), O_RDONLY | O_CLOEXEC);
+  if (reopened < 0) return SystemError("cannot reopen the peer's shared memory");
+  auto imports = std::make_shared<GpuImports>(reopened, gpu);
+  known = imports;
+  return imports;
+}
+
+void GpuImports::CloseAllFreed() {
+  auto& all = ProcessWide<AllImports>();
+  std::unique_lock lock(all.mutex);
+  std::vector<std::shared_ptr<GpuImports>> live;
+  for (const auto& [key, weak] : all.by_process) {
+    if (std::shared_ptr<GpuImports> imports = weak.lock()) live.push_back(std::move(imports));
+  }
+  lock.unlock();
+  for (const std::shared_ptr<GpuImports>& imports : live) imports->CloseFreed();
+}
+
+GpuImports::~GpuImports() {
+  // Closing the descriptor would not unlock while a forked child has a copy.
+  for (const auto& [id, opened] : opened_) {
+    gpu_.Close(opened.base);
+    Lock(opened.record, F_UNLCK);
+  }
+  close(arena_);
+}
+
+absl::StatusOr<std::byte*> GpuImports::AddressOf(const SharedPlace& place, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  HCCLX_ASSIGN_OR_RETURN(const Opened* opened, Open(place));
+  if (opened == nullptr) return nullptr;
+  if (place.offset > opened->bytes || bytes > opened->bytes - place.offset) {
+    return Error(HCCL_E_MEMORY, "the peer lent memory that it does not have");
+  }
+  return opened->base + place.offset;
+}
+
+absl::StatusOr<const GpuImports::Opened*> GpuImports::Open(const SharedPlace& place) {
+  if (const auto found = opened_.find(place.id); found != opened_.end()) return &found->second;
+  // The first look keeps us from unlocking a record that a newer block has taken over.
+  if (Read(place.record).id != place.id) return nullptr;
+  if (!Lock(place.record, F_RDLCK)) return SystemError("cannot lock the peer's shared memory");
+  const ExportRecord record = Read(place.record);
+  const absl::StatusOr<std::byte*> base =
+      record.id == place.id ? gpu_.Import(record.handle) : nullptr;
+  if (base.value_or(nullptr) != nullptr) {
+    return &(opened_[place.id] = {place.record, *base, record.bytes});
+  }
+  Lock(place.record, F_UNLCK);
+  if (!base.ok()) return base.status();
+  return nullptr;
+}
+
+void GpuImports::CloseFreed() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(opened_, [&](const auto& entry) {
+    const auto& [id, opened] = entry;
+    if (Read(opened.record).id == id) return false;
+    gpu_.Close(opened.base);
+    Lock(opened.record, F_UNLCK);
+    return true;
+  });
+}
+
+ExportRecord GpuImports::Read(uint64_t record) const {
+  ExportRecord contents{};
+  const ssize_t got = pread(arena_, &contents, sizeof(contents), static_cast<off_t>(record));
+  return got == sizeof(contents) ? contents : ExportRecord{};
+}
+
+bool GpuImports::Lock(uint64_t record, int16_t type) const {
+  const flock range = {
+      .l_type = type, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(record), .l_len = 1};
+  return fcntl(arena_, F_OFD_SETLK, &range) == 0;
+}
+
+}  // namespace hcclx

@@ -1,0 +1,50 @@
+// The card memory of one other process that this one has open. Opening takes milliseconds, so a
+// block stays open until its owner frees it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "transport/device/gpu_memory.h"
+
+namespace hcclx {
+
+// Any thread may call any of these.
+class GpuImports {
+ public:
+  // One per process and card, however many links lead there. `arena` is that process's memfd.
+  static absl::StatusOr<std::shared_ptr<GpuImports>> Of(uint64_t process, int arena, Gpu& gpu);
+
+  static void CloseAllFreed();
+
+  // Owns `arena`, which shares its locks with no other descriptor.
+  GpuImports(int arena, Gpu& gpu) : arena_(arena), gpu_(gpu) {}
+  ~GpuImports();
+  GpuImports(const GpuImports&) = delete;
+  GpuImports& operator=(const GpuImports&) = delete;
+
+  // Null if the owner has freed the block.
+  absl::StatusOr<std::byte*> AddressOf(const SharedPlace& place, size_t bytes);
+
+  void CloseFreed();
+
+ private:
+  struct Opened {
+    uint64_t record;
+    std::byte* base;
+    uint64_t bytes;
+  };
+
+  absl::StatusOr<const Opened*> Open(const SharedPlace& place);
+  ExportRecord Read(uint64_t record) const;
+  bool Lock(uint64_t record, int16_t type) const;
+
+  const int arena_;
+  Gpu& gpu_;
+  std::mutex mutex_;
+  std::map<uint64_t, Opened> opened_;  // By id.
+};
+
+}  // namespace hcclx

@@ -1,0 +1,82 @@
+#include "transport/gpu_staging.h"
+
+#include <cstring>
+
+#include "transport/device/gpu_memory.h"
+
+namespace hcclx {
+namespace {
+
+class StagedLink final : public Link {
+ public:
+  StagedLink(std::unique_ptr<Link> link, const LinkSpec& spec)
+      : gpu_(*spec.gpu), slot_bytes_(spec.slot_bytes), link_(std::move(link)) {}
+
+  bool Open() override { return Note(link_->Open()); }
+
+  bool Send(const Signature& signature, std::span<const std::byte> data, Loan /*loan*/) override {
+    std::byte* staged = Reserve(data.size());
+    if (staged == nullptr || !Check(gpu_.Copy(staged, data.data(), data.size()))) return false;
+    Commit(signature, data.size(), /*replied=*/false);
+    return true;
+  }
+
+  std::byte* Reserve(size_t /*bytes*/) override {
+    return Note(link_->Reserve(0) != nullptr) ? Pinned(outgoing_) : nullptr;
+  }
+
+  // Reserve has found a free slot. The link copies whatever it cannot send at once.
+  void Commit(const Signature& signature, size_t bytes, bool /*replied*/) override {
+    Note(link_->Send(signature, {outgoing_.data(), bytes}, {}));
+  }
+
+  const Message* Peek(const Signature& expected, std::span<std::byte> into) override {
+    if (message_.data != nullptr) return &message_;
+    std::byte* staged = Pinned(incoming_);
+    if (staged == nullptr) return nullptr;
+    // Most tiles are full, and one of the guessed size arrives in place.
+    const Message* message =
+        link_->Peek(expected, {staged, into.empty() ? slot_bytes_ : into.size()});
+    if (!Note(message != nullptr)) return nullptr;
+    if (message->data != staged) std::memcpy(staged, message->data, message->bytes);
+    message_ = {.signature = message->signature, .bytes = message->bytes, .data = staged};
+    return &message_;
+  }
+
+  bool Release(bool /*replied*/) override {
+    message_ = {};
+    return link_->Release(/*replied=*/false);
+  }
+
+  uint64_t Mark() const override { return link_->Mark(); }
+  bool Settle(uint64_t mark) override { return Note(link_->Settle(mark)); }
+  bool queues() const override { return link_->queues(); }
+  bool Abort() override { return link_->Abort(); }
+  const Traffic& traffic() const override { return link_->traffic(); }
+
+ private:
+  // Makes the link's failure this one's.
+  bool Note(bool succeeded) {
+    if (!succeeded) Check(link_->failure());
+    return succeeded;
+  }
+
+  std::byte* Pinned(GpuBuffer& buffer) {
+    return Check(buffer.Fit(gpu_, slot_bytes_, GpuSpace::kPinned)) ? buffer.data() : nullptr;
+  }
+
+  Gpu& gpu_;
+  const size_t slot_bytes_;
+  GpuBuffer outgoing_;
+  GpuBuffer incoming_;
+  Message message_;
+  const std::unique_ptr<Link> link_;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> StageForGpu(std::unique_ptr<Link> link, const LinkSpec& spec) {
+  return std::make_unique<StagedLink>(std::move(link), spec);
+}
+
+}  // namespace hcclx

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/link.h"
+#include "transport/switchboard.h"
+
+namespace hcclx {
+
+// Lets a link that moves host memory carry a card's, through pinned buffers that kernels read and
+// write directly. The link's queue and the socket drain while the card works on the next tile.
+std::unique_ptr<Link> StageForGpu(std::unique_ptr<Link> link, const LinkSpec& spec);
+
+}  // namespace hcclx
