@@ -54,7 +54,7 @@ hcclx_precompile(hcclx_pch)
 
 # Everything below the C interface. Unit tests link it directly.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS base/*.cc hcomm/*.cc hcomm/*.proto transport/*.cc)
-list(FILTER core_sources EXCLUDE REGEX "/hcomm/api/[^/]*$")
+list(FILTER core_sources EXCLUDE REGEX "/hcomm/api/[^/]*$|/transport/device/(cuda/[^/]*|no_cuda.cc)$")
 add_library(hcclx_core STATIC ${core_sources})
 if(core_sources MATCHES "\\.proto")
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
@@ -67,6 +67,7 @@ target_precompile_headers(hcclx_core REUSE_FROM hcclx_pch)
 target_link_libraries(hcclx_core PUBLIC
   absl::status absl::statusor absl::strings absl::str_format Boost::headers hwy::hwy
   nlohmann_json::nlohmann_json protobuf::libprotobuf-lite Threads::Threads)
+include(tools/cmake/cuda.cmake)
 
 file(GLOB api_sources CONFIGURE_DEPENDS hcomm/api/*.cc)
 add_library(hcomm SHARED ${api_sources})

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -35,6 +36,27 @@ def build_dir(source_dir):
 def hcclx(build_dir):
     """The path of the hcclx command."""
     return str(build_dir / "bin" / "hcclx")
+
+
+@pytest.fixture(scope="session")
+def simulated_cuda(build_dir):
+    """The variables that put a program on the simulated driver."""
+    folder = build_dir / "simulated-cuda"
+    if not folder.is_dir():
+        pytest.skip("this build has no CUDA device: put nvcc on PATH")
+    return {"HCCLX_DEVICE": "cuda", "LD_LIBRARY_PATH": folder}
+
+
+@pytest.fixture(scope="session")
+def gpu(simulated_cuda):
+    """The variables that put a program on this machine's GPUs."""
+    listing = ["nvidia-smi", "-L"]
+    if (
+        not shutil.which(listing[0])
+        or b"GPU 0" not in subprocess.run(listing, capture_output=True).stdout
+    ):
+        pytest.skip("needs an NVIDIA GPU, and nvidia-smi lists none")
+    return {"HCCLX_DEVICE": "cuda"}
 
 
 @pytest.fixture

@@ -20,15 +20,14 @@ aclError aclrtGetDeviceCount(uint32_t* count) {
 
 // Never null, which hccl_test would dereference. A bad setting fails the next device call instead.
 const char* aclrtGetSocName() {
-  Chip chip = Chip::kNone;
+  DeviceSettings settings;
   AclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const DeviceSettings settings, ReadDeviceSettings());
-    chip = settings.emulate;
+    HCCLX_ASSIGN_OR_RETURN(settings, ReadDeviceSettings());
     return absl::OkStatus();
   });
-  if (chip == Chip::kAscend910B) return "Ascend910B";
-  if (chip == Chip::kAscend950) return "Ascend950";
-  return "hcclx-host";
+  if (settings.emulate == Chip::kAscend910B) return "Ascend910B";
+  if (settings.emulate == Chip::kAscend950) return "Ascend950";
+  return settings.cuda ? "hcclx-cuda" : "hcclx-host";
 }
 
 aclError aclrtSetDevice(int32_t device) {

@@ -1,6 +1,5 @@
 // Allocation, copies and virtual memory.
 #include <algorithm>
-#include <cstring>
 
 #include "acl/acl.h"
 #include "hcomm/api/acl_arguments.h"
@@ -9,6 +8,7 @@
 #include "transport/device/arena.h"
 #include "transport/device/context.h"
 #include "transport/device/free_space.h"
+#include "transport/device/gpu_memory.h"
 #include "transport/device/host_memory.h"
 #include "transport/device/memory_tasks.h"
 #include "transport/device/oom_injection.h"
@@ -51,9 +51,29 @@ absl::Status CheckCopy(void* destination, size_t room, const void* source, size_
   return CheckWrite(destination, room, count);
 }
 
+// Null on the host, and for a thread with no context.
+Gpu* CurrentGpu() {
+  const ThreadBinding& binding = ThisThreadsBinding();
+  return binding.live() ? binding.context->gpu() : nullptr;
+}
+
+absl::StatusOr<void*> Allocate(size_t bytes, GpuSpace space) {
+  Gpu* gpu = CurrentGpu();
+  return gpu == nullptr ? ArenaAllocate(bytes) : GpuAllocate(*gpu, bytes, space);
+}
+
 absl::Status Free(void* pointer) {
   HCCLX_ACL_REQUIRE(pointer);
-  return ArenaFree(pointer);
+  return GpuFree(pointer) ? absl::OkStatus() : ArenaFree(pointer);
+}
+
+absl::StatusOr<Gpu::Room> FreeRoom() {
+  if (Gpu* gpu = CurrentGpu()) {
+    CollectGpuMemory();
+    return gpu->FreeRoom();
+  }
+  const HostMemory memory = ReadHostMemory();
+  return Gpu::Room{memory.available, memory.total};
 }
 
 }  // namespace
@@ -68,7 +88,7 @@ aclError aclrtMalloc(void** pointer, size_t size, aclrtMemMallocPolicy policy) {
     HCCLX_RETURN_IF_ERROR(CheckInjectedAllocatorOom(ThisThreadsBinding().context->device()));
     // Programs may rely on the padding that Ascend chips add. The max guards against wrapping.
     const size_t padded = std::max(size, RoundUp(size, kPadding) + kPadding);
-    HCCLX_ASSIGN_OR_RETURN(*pointer, ArenaAllocate(padded));
+    HCCLX_ASSIGN_OR_RETURN(*pointer, Allocate(padded, GpuSpace::kCard));
     return absl::OkStatus();
   });
 }
@@ -76,7 +96,7 @@ aclError aclrtMalloc(void** pointer, size_t size, aclrtMemMallocPolicy policy) {
 aclError aclrtMallocHost(void** pointer, size_t size) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
-    HCCLX_ASSIGN_OR_RETURN(*pointer, ArenaAllocate(size));
+    HCCLX_ASSIGN_OR_RETURN(*pointer, Allocate(size, GpuSpace::kPinned));
     return absl::OkStatus();
   });
 }
@@ -92,14 +112,15 @@ aclError aclrtFreeHost(void* pointer) {
 int32_t HcommMemAlloc(void** pointer, size_t size) {
   return HcclCall(__func__, [&]() -> absl::Status {
     if (pointer == nullptr || size == 0) return Error(HCCL_E_PARA, "ptr is null or size is 0");
-    HCCLX_ASSIGN_OR_RETURN(*pointer, ArenaAllocateAligned(size));
+    HCCLX_ASSIGN_OR_RETURN(*pointer, CurrentGpu() == nullptr ? ArenaAllocateAligned(size)
+                                                             : Allocate(size, GpuSpace::kCard));
     return absl::OkStatus();
   });
 }
 
 int32_t HcommMemFree(void* pointer) {
   return HcclCall(__func__, [&] {
-    const absl::Status freed = pointer == nullptr ? absl::OkStatus() : ArenaFree(pointer);
+    const absl::Status freed = pointer == nullptr ? absl::OkStatus() : Free(pointer);
     return freed.ok() ? freed : Error(HCCL_E_PARA, freed.message());
   });
 }
@@ -108,8 +129,7 @@ aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t count, aclr
   return AclCall(__func__, [&]() -> absl::Status {
     if (count == 0) return absl::OkStatus();
     HCCLX_RETURN_IF_ERROR(CheckCopy(to, room, from, count, kind));
-    std::memmove(to, from, count);
-    return absl::OkStatus();
+    return CopyOn(CurrentGpu(), to, from, count);
   });
 }
 
@@ -127,8 +147,7 @@ aclError aclrtMemset(void* to, size_t room, int32_t value, size_t count) {
   return AclCall(__func__, [&]() -> absl::Status {
     if (count == 0) return absl::OkStatus();
     HCCLX_RETURN_IF_ERROR(CheckWrite(to, room, count));
-    std::memset(to, value, count);
-    return absl::OkStatus();
+    return FillOn(CurrentGpu(), to, static_cast<uint8_t>(value), count);
   });
 }
 
@@ -147,7 +166,8 @@ aclError aclrtGetMemInfo(aclrtMemAttr attribute, size_t* free_bytes, size_t* tot
     HCCLX_ACL_REQUIRE(total_bytes);
     HCCLX_RETURN_IF_ERROR(CheckEnum("attr", attribute, kLastMemAttr));
     HCCLX_RETURN_IF_ERROR(RequireContext());
-    const HostMemory memory = attribute <= ACL_HBM_MEM_NORMAL ? ReadHostMemory() : HostMemory{};
+    HCCLX_ASSIGN_OR_RETURN(const Gpu::Room memory,
+                           attribute <= ACL_HBM_MEM_NORMAL ? FreeRoom() : Gpu::Room{});
     *free_bytes = memory.available;
     *total_bytes = memory.total;
     return absl::OkStatus();

@@ -1,19 +1,21 @@
 #include "hcomm/fusion/packing.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
+
+#include "transport/device/gpu.h"
 
 namespace hcclx {
 namespace {
 
 constexpr size_t kBytesPerPoll = size_t{256} << 10;
+constexpr size_t kBytesPerGpuPoll = size_t{256} << 20;
 
 class PackingTask : public Task {
  public:
   explicit PackingTask(std::shared_ptr<Packing> packing) : packing_(std::move(packing)) {}
 
-  Progress Poll(absl::Status& /*error*/) override { return packing_->Advance(); }
+  Progress Poll(absl::Status& error) override { return packing_->Advance(error); }
 
  private:
   const std::shared_ptr<Packing> packing_;
@@ -32,13 +34,14 @@ void Runs::Append(void* data, size_t bytes) {
 
 absl::StatusOr<std::shared_ptr<Packing>> Packing::Enqueue(Stream& stream, Direction direction,
                                                           Runs runs, void* packed) {
-  auto packing = std::make_shared<Packing>(direction, std::move(runs), packed);
+  auto packing = std::make_shared<Packing>(stream.gpu(), direction, std::move(runs), packed);
   HCCLX_RETURN_IF_ERROR(stream.Enqueue<PackingTask>(packing).status());
   return packing;
 }
 
-Packing::Packing(Direction direction, Runs runs, void* packed)
-    : direction_(direction),
+Packing::Packing(Gpu* gpu, Direction direction, Runs runs, void* packed)
+    : gpu_(gpu),
+      direction_(direction),
       runs_(std::move(runs.runs_)),
       packed_(static_cast<std::byte*>(packed)) {}
 
@@ -47,16 +50,15 @@ void Packing::Cancel() {
   next_ = runs_.size();
 }
 
-Progress Packing::Advance() {
+Progress Packing::Advance(absl::Status& error) {
   const std::lock_guard lock(mutex_);
-  for (size_t budget = kBytesPerPoll; budget > 0 && next_ < runs_.size();) {
+  for (size_t budget = gpu_ == nullptr ? kBytesPerPoll : kBytesPerGpuPoll;
+       budget > 0 && next_ < runs_.size();) {
     std::span<std::byte>& run = runs_[next_];
     const size_t bytes = std::min(budget, run.size());
-    if (direction_ == Direction::kPack) {
-      std::memcpy(packed_, run.data(), bytes);
-    } else {
-      std::memcpy(run.data(), packed_, bytes);
-    }
+    error = direction_ == Direction::kPack ? CopyOn(gpu_, packed_, run.data(), bytes)
+                                           : CopyOn(gpu_, run.data(), packed_, bytes);
+    if (!error.ok()) return Progress::kDone;
     packed_ += bytes;
     budget -= bytes;
     run = run.subspan(bytes);

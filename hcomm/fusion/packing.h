@@ -35,14 +35,15 @@ class Packing {
   static absl::StatusOr<std::shared_ptr<Packing>> Enqueue(Stream& stream, Direction direction,
                                                           Runs runs, void* packed);
 
-  Packing(Direction direction, Runs runs, void* packed);
+  Packing(Gpu* gpu, Direction direction, Runs runs, void* packed);
 
   // Once this returns, the task touches no memory.
   void Cancel();
 
-  Progress Advance();
+  Progress Advance(absl::Status& error);
 
  private:
+  Gpu* const gpu_;
   const Direction direction_;
   std::mutex mutex_;
   std::vector<std::span<std::byte>> runs_;

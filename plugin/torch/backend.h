@@ -21,7 +21,8 @@ inline at::Tensor AllocateZeroCopy(int64_t count, at::ScalarType type) {
   if (bytes == 0) return at::empty({0}, type);
   BindThread();
   void* data = nullptr;
-  CheckAcl(api.aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
+  CheckAcl(RunsOnCards() ? api.aclrtMallocHost(&data, bytes)
+                         : api.aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
   return at::from_blob(
       data, {count}, [](void* freed) { api.aclrtFree(freed); }, type);
 }
@@ -284,7 +285,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
     CheckRank(peer);
-    Recipe recipe(rank_, size_);
+    Recipe recipe(rank_, size_, DeviceOf(tensors, {}));
     const BelowAutograd guard;
     Send(recipe, Only(tensors), peer, tag);
     return Launch(group(), {OpType::SEND, "send", tensors}, recipe,
@@ -356,7 +357,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr Collective(const Label& label, at::TensorList outputs, const auto& options,
                      auto describe) {
-    Recipe recipe(rank_, size_);
+    Recipe recipe(rank_, size_, DeviceOf(label.inputs, outputs));
     {
       const BelowAutograd guard;
       describe(recipe);
@@ -370,7 +371,7 @@ class Backend final : public c10d::Backend {
   WorkPtr LaunchReceive(const Label& label, int peer, int tag) {
     const std::shared_ptr<Work::Result> result = MakeResult(label.inputs);
     result->source_rank = peer;
-    Recipe recipe(rank_, size_);
+    Recipe recipe(rank_, size_, DeviceOf(label.inputs, {}));
     const BelowAutograd guard;
     Receive(recipe, Only(result->tensors), {result, &result->source_rank}, tag, group()->timeout());
     return Launch(group(), label, recipe, {.result = result, .route = Route{false, peer, tag}});
@@ -379,7 +380,10 @@ class Backend final : public c10d::Backend {
   WorkPtr Launch(const std::shared_ptr<Group>& group, const Label& label, Recipe& recipe,
                  Manner manner) {
     const auto operation = std::make_shared<Operation>();
-    operation->steps = recipe.TakeSteps();
+    operation->steps = recipe.TakeSteps(group->timeout());
+    for (const at::Tensor& tensor : manner.result->tensors) {
+      if (tensor.defined() && tensor.is_cuda()) manner.result->cards = {tensor.device()};
+    }
     if (manner.timeout > Milliseconds::zero()) group->Limit(*operation, manner.timeout);
     const bool profiled = at::hasCallbacks();
     const auto work = c10::make_intrusive<Work>(

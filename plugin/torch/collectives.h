@@ -217,7 +217,7 @@ inline void Scatter(Recipe& recipe, const at::Tensor& output, at::TensorList inp
 
 // The runtime drops an empty message, but PyTorch's arrives and has a sender. It takes one byte.
 inline Buffer Message(Buffer data) {
-  return data.count() > 0 ? std::move(data) : Buffer(Scratch({1}, at::kByte).tensor.zero_());
+  return data.count() > 0 ? std::move(data) : Buffer(at::empty({1}, at::kByte).zero_());
 }
 
 inline void Send(Recipe& recipe, const at::Tensor& tensor, int peer, int tag) {
@@ -244,15 +244,16 @@ inline void Receive(Recipe& recipe, const at::Tensor& tensor, const std::shared_
 
 // Gathers every rank's entries, and adds them up in rank order.
 inline void AllReduceSparse(Recipe& recipe, const at::Tensor& tensor, const c10d::ReduceOp& op) {
-  TORCH_CHECK_VALUE(tensor.is_cpu(), "hcclx takes CPU tensors, not one on ", tensor.device());
+  TORCH_CHECK_VALUE(tensor.is_cpu(), "hcclx takes sparse tensors on the CPU, not on ",
+                    tensor.device());
   TORCH_CHECK_VALUE(op.op_ == c10d::ReduceOp::SUM, "hcclx can only SUM sparse tensors");
   struct State {
     // Of this rank, then of all ranks.
     std::array<at::Tensor, 2> indices, values;
   };
   const auto state = std::make_shared<State>();
-  const Buffer own_count = Scratch({1}, at::kLong);
-  const Buffer counts = Scratch({recipe.size()}, at::kLong);
+  const Buffer own_count = recipe.Scratch({1}, at::kLong);
+  const Buffer counts = recipe.Scratch({recipe.size()}, at::kLong);
   recipe.Compute([=] {
     const at::Tensor own = tensor.coalesce();
     own_count.tensor.fill_(own._nnz());

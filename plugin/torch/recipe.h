@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 
+#include "plugin/torch/card.h"
 #include "plugin/torch/lane.h"
 
 namespace hcclx::pytorch {
@@ -65,7 +66,8 @@ struct Buffer {
 };
 
 inline void CheckStrided(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_cpu(), "hcclx takes CPU tensors, not one on ", tensor.device());
+  TORCH_CHECK_VALUE(tensor.is_cpu() || tensor.is_cuda(),
+                    "hcclx takes CPU and CUDA tensors, not one on ", tensor.device());
   TORCH_CHECK_VALUE(
       tensor.layout() == at::kStrided && !tensor.is_nested(),
       "hcclx takes dense tensors, and sparse COO tensors in all_reduce, but this one is ",
@@ -88,19 +90,21 @@ inline bool IsDense(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-inline Buffer Scratch(at::IntArrayRef sizes, at::ScalarType type) {
-  return Buffer(at::empty(sizes, type));
-}
-
 // Steps run on any thread, so they must not depend on its grad mode or inference mode.
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
 class Recipe {
  public:
-  Recipe(int rank, int size) : rank_(rank), size_(size) {}
+  Recipe(int rank, int size, c10::Device device = c10::kCPU)
+      : rank_(rank), size_(size), device_(device) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  c10::Device device() const { return device_; }
+
+  Buffer Scratch(at::IntArrayRef sizes, at::ScalarType type) const {
+    return Buffer(at::empty(sizes, at::TensorOptions(device_).dtype(type)));
+  }
 
   template <typename Function>
   void Compute(Function function) {
@@ -164,20 +168,25 @@ class Recipe {
     Afterwards([to, from] { to.copy_(from); });
   }
 
-  std::vector<Operation::Step> TakeSteps() { return std::move(steps_); }
+  // The event is recorded now, because the stream's earlier work may still use what Scratch has
+  // reused.
+  std::vector<Operation::Step> TakeSteps(Milliseconds timeout) {
+    if (device_.is_cuda()) steps_.insert(steps_.begin(), AwaitCurrentStream(device_, timeout));
+    return std::move(steps_);
+  }
 
  private:
   template <typename Function>
-  static auto Local(Function function) {
-    return [function = std::move(function)](HcclComm, aclrtStream) {
+  auto Local(Function function) const {
+    return [device = device_, function = std::move(function)](HcclComm, aclrtStream) {
       const BelowAutograd guard;
-      function();
+      ComputeOn(device, std::ref(function));
       return Outcome::kFinished;
     };
   }
 
   template <typename Visit>
-  static Buffer Concatenate(at::TensorList tensors, at::ScalarType type, Visit visit) {
+  Buffer Concatenate(at::TensorList tensors, at::ScalarType type, Visit visit) const {
     int64_t total = 0;
     for (const at::Tensor& tensor : tensors) total += tensor.numel();
     Buffer buffer = Scratch({total}, type);
@@ -191,6 +200,7 @@ class Recipe {
 
   const int rank_;
   const int size_;
+  const c10::Device device_;
   std::vector<Operation::Step> steps_;
   std::vector<Operation::Step> afterwards_;
 };

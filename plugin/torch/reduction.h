@@ -83,7 +83,7 @@ class Reduction {
 
   Buffer Write(Recipe& recipe, const at::Tensor& tensor) const {
     const bool direct = type_ == tensor.scalar_type() && IsDense(tensor);
-    return Deliver(recipe, direct ? Buffer(tensor) : Scratch(tensor.sizes(), type_), tensor);
+    return Deliver(recipe, direct ? Buffer(tensor) : recipe.Scratch(tensor.sizes(), type_), tensor);
   }
 
   // Sees that the result, which the call leaves in `buffer`, ends up in `tensor`.

@@ -2,11 +2,17 @@
 
 #include <c10/util/Exception.h>
 #include <dlfcn.h>
+#include <strings.h>
+
+#include <cstdlib>
 
 namespace hcclx::pytorch {
 namespace {
 
 int32_t device = 0;
+// The driver's cuCtxGetCurrent and cuCtxSetCurrent, if the runtime is on cards.
+int (*get_cuda_context)(void**) = nullptr;
+int (*set_cuda_context)(void*) = nullptr;
 
 [[noreturn]] void Raise(int code, bool out_of_memory) {
   const char* text = api.aclGetRecentErrMsg();
@@ -44,13 +50,23 @@ void LoadRuntime(const std::string& path, uint32_t local_rank) {
   CheckAcl(api.aclrtGetDeviceCount(&count));
   if (count == 0) Fail("no device is visible; check ASCEND_RT_VISIBLE_DEVICES");
   device = static_cast<int32_t>(local_rank % count);
+  const char* kind = std::getenv("HCCLX_DEVICE");
+  if (kind == nullptr || strcasestr(kind, "cuda") == nullptr) return;
+  void* driver = OrFail(dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL));
+  get_cuda_context = reinterpret_cast<int (*)(void**)>(OrFail(dlsym(driver, "cuCtxGetCurrent")));
+  set_cuda_context = reinterpret_cast<int (*)(void*)>(OrFail(dlsym(driver, "cuCtxSetCurrent")));
 }
+
+bool RunsOnCards() { return set_cuda_context != nullptr; }
 
 void BindThread() {
   int32_t current = -1;
   if (api.aclrtGetDevice(&current) == ACL_SUCCESS && current == device) return;
   api.aclGetRecentErrMsg();  // An unbound thread is no error: forget the text.
+  void* own_context = nullptr;
+  if (RunsOnCards()) get_cuda_context(&own_context);
   CheckAcl(api.aclrtSetDevice(device));
+  if (RunsOnCards()) set_cuda_context(own_context);
 }
 
 void Fail(const std::string& message) { C10_THROW_ERROR(DistBackendError, "hcclx: " + message); }

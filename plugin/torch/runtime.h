@@ -10,7 +10,7 @@
 // clang-format off
 #define HCCLX_TORCH_CALLS(X)                                                                      \
   X(aclGetRecentErrMsg) X(aclrtCreateStream) X(aclrtDestroyStream) X(aclrtFree) X(aclrtGetDevice) \
-  X(aclrtGetDeviceCount) X(aclrtMalloc) X(aclrtSetDevice) X(aclrtStreamQuery)                     \
+  X(aclrtGetDeviceCount) X(aclrtMalloc) X(aclrtMallocHost) X(aclrtSetDevice) X(aclrtStreamQuery)  \
   X(aclrtSynchronizeStream) X(aclrtSynchronizeStreamWithTimeout)                                  \
   X(HcclAllGather) X(HcclAllGatherV) X(HcclAllReduce) X(HcclAlltoAllV)                            \
   X(HcclBarrier) X(HcclBroadcast) X(HcclCommDestroy) X(HcclCommInitRootInfoConfig)                \
@@ -43,7 +43,11 @@ inline Api api;
 
 void LoadRuntime(const std::string& path, uint32_t local_rank);
 
-// Gives the calling thread this process's device, which streams and allocations need.
+// Whether HCCLX_DEVICE was cuda when the runtime was loaded.
+bool RunsOnCards();
+
+// Gives the calling thread this process's device, which streams and allocations need. Its current
+// CUDA device stays as it is.
 void BindThread();
 
 // Throws DistBackendError.

@@ -36,6 +36,7 @@ class Work final : public c10d::Work {
   struct Result {
     std::vector<at::Tensor> tensors;
     int source_rank = -1;
+    std::vector<c10::Device> cards;  // With these, a future orders its callbacks' streams.
   };
 
   // With a title, the profiler sees the operation from now until it ends.
@@ -129,7 +130,7 @@ class Work final : public c10d::Work {
     const std::shared_ptr<Operation> operation;
     const std::shared_ptr<Result> result;
     const c10::intrusive_ptr<c10::ivalue::Future> future =
-        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), result->cards);
     std::atomic<bool> kept{false};
   };
 

@@ -61,6 +61,7 @@ void BecomeChild(const Job& job) {
   std::vector<std::string> inherited;
   for (char** entry = environ; *entry != nullptr; ++entry) inherited.emplace_back(*entry);
   for (const std::string& entry : inherited) {
+    if (entry.starts_with("HCCLX_DEVICE=")) continue;
     if (entry.starts_with("HCCL") || entry.starts_with("ASCEND_RT_")) {
       unsetenv(entry.substr(0, entry.find('=')).c_str());
     }

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <sstream>
 
+#include "test/support/device.h"
+
 namespace hcclx::test {
 namespace {
 
@@ -143,11 +145,22 @@ void Trial::Allocate() {
     EXPECT_OK(aclrtMalloc(&memory, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
     memory_.reset(static_cast<std::byte*>(memory), aclrtFree);
   }
+  const std::shared_ptr<std::byte> host = OnHost();
   ForEachPeriod(0, end_, PatternOf(rank_), kPeriod - send_at_ % kPeriod,
                 [&](uint64_t element, const std::byte* data, size_t length) {
-                  std::memcpy(At(element), data, length);
+                  std::memcpy(host.get() + element * BytesPer(call_.type), data, length);
                   return true;
                 });
+  if (host == memory_) return;
+  EXPECT_OK(aclrtMemcpy(memory_.get(), bytes, host.get(), bytes, ACL_MEMCPY_DEFAULT));
+}
+
+std::shared_ptr<std::byte> Trial::OnHost() const {
+  if (!OnCards()) return memory_;
+  const size_t bytes = end_ * BytesPer(call_.type);
+  std::shared_ptr<std::byte> copy(new std::byte[bytes], std::default_delete<std::byte[]>());
+  EXPECT_OK(aclrtMemcpy(copy.get(), bytes, memory_.get(), bytes, ACL_MEMCPY_DEFAULT));
+  return copy;
 }
 
 Bytes Trial::PatternOf(uint32_t source) const {
@@ -233,10 +246,12 @@ HcclResult Trial::EnqueuePairs(aclrtStream stream) {
 }
 
 testing::AssertionResult Trial::Verify() const {
+  const std::shared_ptr<std::byte> host = OnHost();
   int64_t wrong = 0;
   const auto same = [&](uint64_t element, const std::byte* data, size_t length) {
-    if (std::memcmp(At(element), data, length) == 0) return true;
-    const size_t equal = std::mismatch(data, data + length, At(element)).first - data;
+    const std::byte* found = host.get() + element * BytesPer(call_.type);
+    if (std::memcmp(found, data, length) == 0) return true;
+    const size_t equal = std::mismatch(data, data + length, found).first - data;
     wrong = static_cast<int64_t>(element + equal / BytesPer(call_.type) - receive_at_);
     return false;
   };

@@ -80,6 +80,8 @@ class Trial {
   Blocks BlocksOf(uint32_t rank, bool sends) const;
   void Describe();
   void Allocate();
+  // The memory itself, or a copy if the host cannot address it.
+  std::shared_ptr<std::byte> OnHost() const;
   Bytes PatternOf(uint32_t source) const;
   std::byte* At(uint64_t element) const { return memory_.get() + element * BytesPer(call_.type); }
   HcclResult EnqueuePairs(aclrtStream stream);

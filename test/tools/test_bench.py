@@ -62,6 +62,10 @@ def test_sizes_and_bandwidths(hcclx):
     assert [row["bytes"] for row in rows(hcclx, "barrier", "-p", "2", *SWEEP)] == [0]
 
 
+def test_ranks_as_threads(hcclx):
+    assert verdicts(hcclx, "all_reduce", "-p", "3", "--threads") == ["success"] * 3
+
+
 def test_as_the_program_of_a_launcher(hcclx):
     done = run(hcclx, "run", "-n", "4", "--servers", "2", "--", hcclx, "bench", "reduce", *SWEEP)
     assert done.returncode == 0, done.stderr
@@ -80,6 +84,7 @@ def test_as_the_program_of_a_launcher(hcclx):
         ("gather", "all_gatherv"),
         ("send_recv -p 1", "two ranks"),
         ("broadcast -p 2 -r 2 -b 8 -e 8", "root"),
+        ("broadcast -p 2 -r 2 -b 8 -e 8 --threads", "root"),
     ],
 )
 def test_bad_options_are_explained(hcclx, arguments, complaint):

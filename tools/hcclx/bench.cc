@@ -4,7 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 #include <memory>
+#include <numeric>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -292,6 +294,46 @@ absl::StatusOr<int> RunSweep(const BenchOptions& options, const BenchOperator& o
   return wrong ? 1 : 0;
 }
 
+// On a thread that has its device. Destroys the communicator.
+absl::StatusOr<int> RunRank(const BenchOptions& options, const BenchOperator& op, BenchJob job,
+                            const std::vector<uint64_t>& sizes) {
+  HCCLX_RETURN_IF_ERROR(Check(HcclGetRankId(job.comm, &job.rank)));
+  HCCLX_RETURN_IF_ERROR(Check(HcclGetRankSize(job.comm, &job.ranks)));
+  HCCLX_RETURN_IF_ERROR(Check(aclrtCreateStream(&job.stream)));
+  if (options.name == "send_recv" && job.ranks < 2) {
+    return Error(HCCL_E_PARA, "send_recv needs at least two ranks");
+  }
+  HCCLX_ASSIGN_OR_RETURN(const int status, RunSweep(options, op, job, sizes));
+  HCCLX_RETURN_IF_ERROR(Check(HcclCommDestroy(job.comm)));
+  HCCLX_RETURN_IF_ERROR(Check(aclrtDestroyStream(job.stream)));
+  return status;
+}
+
+absl::StatusOr<int> RunThreads(const BenchOptions& options, const BenchOperator& op, BenchJob job,
+                               const std::vector<uint64_t>& sizes) {
+  std::vector<int32_t> devices(options.ranks);
+  std::vector<HcclComm> comms(options.ranks);
+  std::iota(devices.begin(), devices.end(), 0);
+  HCCLX_RETURN_IF_ERROR(Check(HcclCommInitAll(options.ranks, devices.data(), comms.data())));
+  std::vector<std::future<absl::StatusOr<int>>> ranks;
+  for (const int32_t device : devices) {
+    job.comm = comms[device];
+    ranks.push_back(std::async(std::launch::async, [&, device, job] {
+      aclrtSetDevice(device);
+      absl::StatusOr<int> status = RunRank(options, op, job, sizes);
+      if (!status.ok()) HcclxCommAbort(job.comm);  // Or the others would wait for this one.
+      return status;
+    }));
+  }
+  absl::StatusOr<int> worst = 0;
+  for (auto& rank : ranks) {
+    if (absl::StatusOr<int> status = rank.get(); worst.ok() && status.value_or(1) != 0) {
+      worst = std::move(status);
+    }
+  }
+  return worst;
+}
+
 }  // namespace
 
 std::vector<std::string> BenchOperatorNames() {
@@ -314,6 +356,7 @@ absl::StatusOr<int> Bench(const BenchOptions& options) {
   HCCLX_ASSIGN_OR_RETURN(job.op, Named<HcclReduceOp>(options.reduction, "-o", HCCL_REDUCE_MIN + 1));
   HCCLX_ASSIGN_OR_RETURN(const std::vector<uint64_t> sizes, Sweep(options));
 
+  if (options.threads) return RunThreads(options, *op, job, sizes);
   if (!UnderLauncher()) {
     RunOptions run{.command = options.command_line, .ranks = options.ranks};
     run.command[0] = "/proc/self/exe";
@@ -322,15 +365,7 @@ absl::StatusOr<int> Bench(const BenchOptions& options) {
 
   HCCLX_RETURN_IF_ERROR(Check(aclInit(nullptr)));
   HCCLX_RETURN_IF_ERROR(Check(HcclxCommInitFromEnv(&job.comm)));
-  HCCLX_RETURN_IF_ERROR(Check(HcclGetRankId(job.comm, &job.rank)));
-  HCCLX_RETURN_IF_ERROR(Check(HcclGetRankSize(job.comm, &job.ranks)));
-  HCCLX_RETURN_IF_ERROR(Check(aclrtCreateStream(&job.stream)));
-  if (options.name == "send_recv" && job.ranks < 2) {
-    return Error(HCCL_E_PARA, "send_recv needs at least two ranks");
-  }
-  HCCLX_ASSIGN_OR_RETURN(const int status, RunSweep(options, *op, job, sizes));
-  HCCLX_RETURN_IF_ERROR(Check(HcclCommDestroy(job.comm)));
-  HCCLX_RETURN_IF_ERROR(Check(aclrtDestroyStream(job.stream)));
+  HCCLX_ASSIGN_OR_RETURN(const int status, RunRank(options, *op, job, sizes));
   HCCLX_RETURN_IF_ERROR(Check(aclFinalize()));
   return status;
 }

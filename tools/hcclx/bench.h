@@ -29,6 +29,7 @@ struct BenchOptions {
   std::string memory = "device";  // or "malloc"
   bool in_place = false;
   bool sync = false;  // After every call, not only after the last.
+  bool threads = false;
   bool json = false;
 };
 

@@ -80,6 +80,7 @@ void AddBench(CLI::App& app, Action& action, std::vector<std::string> command_li
   command.add_option("--memory", options.memory, "Where buffers come from (device)")
       ->check(CLI::IsMember({"device", "malloc"}));
   command.add_flag("--in-place", options.in_place, "Use one buffer for input and output");
+  command.add_flag("--threads", options.threads, "Run the ranks as threads of this process");
   command.add_flag("--sync", options.sync, "Synchronise the stream after every call");
   command.add_flag("--json", options.json, "Print JSON");
   options.command_line = std::move(command_line);

@@ -32,7 +32,6 @@ class Gpu {
 
   virtual ~Gpu() = default;
 
-  virtual const char* name() const = 0;
   virtual absl::StatusOr<Room> FreeRoom() = 0;
   // The driver's context, for SwapCudaContext.
   virtual void* context() const = 0;
@@ -44,8 +43,8 @@ class Gpu {
   // Gives the same bits as the host's kernels.
   virtual absl::Status Reduce(const GpuReduction& reduction) = 0;
 
-  // Whether the work before a CUDA event's latest record is done.
-  virtual absl::StatusOr<bool> Reached(void* event) = 0;
+  // False for ordinary host memory.
+  virtual bool Knows(const void* data) = 0;
 
   // The driver's own allocations, on the card or `pinned` on the host. Use gpu_memory.h instead.
   virtual absl::StatusOr<std::byte*> Allocate(size_t bytes, bool pinned) = 0;

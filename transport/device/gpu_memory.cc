@@ -109,11 +109,6 @@ class Blocks {
     return all;
   }
 
-  bool Holds(const void* data, size_t bytes) {
-    const std::lock_guard lock(mutex_);
-    return Holding(data, bytes) != nullptr;
-  }
-
   absl::StatusOr<SharedPlace> Share(const void* data, size_t bytes) {
     const std::lock_guard lock(mutex_);
     Block* block = Holding(data, bytes);
@@ -170,8 +165,6 @@ bool GpuFree(void* data) {
   Collect();
   return true;
 }
-
-bool IsGpuAllocated(const void* data, size_t bytes) { return Blocks::Get().Holds(data, bytes); }
 
 void CollectGpuMemory() { Collect(); }
 

@@ -18,9 +18,6 @@ absl::StatusOr<void*> GpuAllocate(Gpu& gpu, size_t bytes, GpuSpace space);
 // open, so such memory goes back to the driver later, once they have all closed it.
 bool GpuFree(void* data);
 
-// Whether all of it lies in memory from GpuAllocate.
-bool IsGpuAllocated(const void* data, size_t bytes);
-
 // Gives the driver what this process no longer needs: peers' freed memory, and its own.
 void CollectGpuMemory();
 

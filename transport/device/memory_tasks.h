@@ -1,5 +1,5 @@
-// Copying and filling in stream order. With memory from outside the arena, which the caller is free
-// to reuse at once, these return only when the task is done.
+// Copying and filling in stream order. With pageable memory, which the caller is free to reuse at
+// once, these return only when the task is done.
 #pragma once
 
 #include <cstddef>

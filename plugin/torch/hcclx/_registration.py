@@ -86,6 +86,6 @@ def register() -> None:
         taken = _hccl_is_taken(dist.Backend.backend_list)
         for name in ["hcclx"] if taken else ["hcclx", "hccl"]:
             create = functools.partial(_create, name)
-            dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu"])
+            dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
     except Exception as error:  # It would become a failure of `import torch`.
         warnings.warn(f"hcclx could not register with this PyTorch: {error!r}", stacklevel=2)

@@ -300,11 +300,14 @@ TEST(Status, SuspendAndResumeAreSeenByNameAndByCallbacks) {
 }
 
 void CheckAllReduceIn(void* memory, const Rank& rank) {
-  const std::span values(static_cast<int32_t*>(memory), 100'000);
+  constexpr size_t kBytes = 400'000;
+  std::vector<int32_t> values(kBytes / 4);
   for (size_t at = 0; at < values.size(); ++at) values[at] = static_cast<int32_t>(at << rank.id);
+  EXPECT_OK(aclrtMemcpy(memory, kBytes, values.data(), kBytes, ACL_MEMCPY_DEFAULT));
   EXPECT_OK(HcclAllReduce(memory, memory, values.size(), HCCL_DATA_TYPE_INT32, HCCL_REDUCE_SUM,
                           rank.comm, rank.stream));
   rank.Synchronize();
+  EXPECT_OK(aclrtMemcpy(values.data(), kBytes, memory, kBytes, ACL_MEMCPY_DEFAULT));
   for (size_t at = 0; at < values.size(); ++at) ASSERT_EQ(values[at], at * ((1 << rank.size) - 1));
 }
 

@@ -11,6 +11,8 @@ import train
 
 HERE = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+MEETING = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TWO_RANKS = [*TORCHRUN, *MEETING, "--nproc-per-node=2"]
 
 
 def output_of(process):
@@ -28,9 +30,7 @@ def check_losses(output):
 
 
 def test_training_on_one_node(spawn, python_env):
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*TORCHRUN, *meeting, "--nproc-per-node=2", HERE / "train.py"]
-    check_losses(output_of(spawn(command, python_env)))
+    check_losses(output_of(spawn([*TWO_RANKS, HERE / "train.py"], python_env)))
 
 
 def test_training_on_two_nodes(spawn, network, python_env):
@@ -42,6 +42,20 @@ def test_training_on_two_nodes(spawn, network, python_env):
     ]
     outputs = [output_of(node) for node in nodes]
     check_losses(outputs[0])
+
+
+def check_on_cards(spawn, env, device):
+    command = [*TWO_RANKS, HERE / "on_cards.py", device]
+    assert output_of(spawn(command, env)).count("all passed") == 2
+
+
+def test_cuda_tensors_with_two_ranks_on_one_card(spawn, python_env, gpu):
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    check_on_cards(spawn, python_env | gpu | {"CUDA_VISIBLE_DEVICES": first}, "cuda")
+
+
+def test_cpu_tensors_when_the_runtime_is_on_cards(spawn, python_env, simulated_cuda):
+    check_on_cards(spawn, python_env | simulated_cuda, "cpu")
 
 
 def test_the_interpreter_exits_cleanly_with_work_in_flight(spawn, python_env, tmp_path):

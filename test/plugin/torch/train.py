@@ -22,6 +22,7 @@ def train(model, rank=0, size=1):
     losses = []
     for _ in range(STEPS):
         words = torch.randint(WORDS, (BATCH, LENGTH), generator=generator).chunk(size)[rank]
+        words = words.to(next(model.parameters()).device)
         loss = nn.functional.cross_entropy(model(words).transpose(1, 2), (words + 1) % WORDS)
         optimizer.zero_grad()
         loss.backward()

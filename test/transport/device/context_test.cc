@@ -94,7 +94,7 @@ RUNTIME_TEST(Devices, VisibleListIsReadUpToItsFirstBadItem) {
 }
 
 RUNTIME_TEST(Devices, DescribeThemselves) {
-  EXPECT_STREQ(aclrtGetSocName(), "hcclx-host");
+  EXPECT_STREQ(aclrtGetSocName(), OnCards() ? "hcclx-cuda" : "hcclx-host");
   setenv("HCCLX_EMULATE", "Ascend950", 1);
   EXPECT_STREQ(aclrtGetSocName(), "Ascend950");
   aclrtRunMode mode = ACL_DEVICE;

@@ -11,12 +11,22 @@
 #include <source_location>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "acl/acl.h"
+#include "test/support/device.h"
 
 #define RUNTIME_TEST(suite, name)                            \
   void suite##name();                                        \
   TEST(suite, name) { ::hcclx::test::InChild(suite##name); } \
+  void suite##name()
+
+#define HOST_RUNTIME_TEST(suite, name, why) \
+  void suite##name();                       \
+  TEST(suite, name) {                       \
+    HOST_DEVICES_ONLY(why);                 \
+    ::hcclx::test::InChild(suite##name);    \
+  }                                         \
   void suite##name()
 
 namespace hcclx::test {
@@ -47,6 +57,13 @@ inline void Gives(int expected, int result, const std::string& cause = "",
 
 inline void Ok(int result, std::source_location where = std::source_location::current()) {
   Gives(0, result, "", where);
+}
+
+// The host cannot address a card's memory.
+inline std::vector<uint8_t> Fetch(const void* memory, size_t bytes) {
+  std::vector<uint8_t> copy(bytes);
+  Ok(aclrtMemcpy(copy.data(), bytes, memory, bytes, ACL_MEMCPY_DEFAULT));
+  return copy;
 }
 
 inline void OnNewThread(const std::function<void()>& body) { std::thread(body).join(); }

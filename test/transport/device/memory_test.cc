@@ -31,8 +31,8 @@ aclError TryAllocate(size_t bytes = 8) {
 }
 
 bool AllAre(const void* memory, size_t bytes, uint8_t value) {
-  const auto* first = static_cast<const uint8_t*>(memory);
-  return *first == value && std::memcmp(first, first + 1, bytes - 1) == 0;
+  const std::vector<uint8_t> copy = Fetch(memory, bytes);
+  return copy[0] == value && std::memcmp(copy.data(), copy.data() + 1, bytes - 1) == 0;
 }
 
 // What the kernel holds for this process's device memory.
@@ -83,11 +83,11 @@ RUNTIME_TEST(Memory, RandomBlocksAreAlignedAndNeverOverlap) {
     // Programs written for Ascend chips may use the padding.
     block = {Allocate(wanted), (wanted + 31) / 32 * 32 + 32, static_cast<uint8_t>(step % 255 + 1)};
     ASSERT_EQ(reinterpret_cast<uintptr_t>(block.data) % 64, 0U);
-    std::memset(block.data, block.value, block.bytes);
+    Ok(aclrtMemset(block.data, block.bytes, block.value, block.bytes));
   }
 }
 
-RUNTIME_TEST(Memory, IsBackedAtOnceAndGoesBackToTheKernel) {
+HOST_RUNTIME_TEST(Memory, IsBackedAtOnceAndGoesBackToTheKernel, "it measures the memfd") {
   Ok(aclrtSetDevice(0));
   uint8_t* memory = Allocate(80 * kMiB);
   EXPECT_GE(BackedBytes(), 80 * kMiB);
@@ -142,7 +142,7 @@ RUNTIME_TEST(Memory, OnePhysicalBlockShowsAtTwoAddresses) {
   Gives(107000, aclrtReleaseMemAddress(range));
 }
 
-RUNTIME_TEST(OutOfMemory, MoreThanTheHostHasIsRefusedUntouched) {
+HOST_RUNTIME_TEST(OutOfMemory, MoreThanTheHostHasIsRefusedUntouched, "it measures the memfd") {
   Ok(aclrtSetDevice(0));
   size_t available = 0;
   size_t total = 0;
@@ -155,7 +155,7 @@ RUNTIME_TEST(OutOfMemory, MoreThanTheHostHasIsRefusedUntouched) {
   Ok(TryAllocate());
 }
 
-RUNTIME_TEST(OutOfMemory, FileSizeLimitIsAnErrorAndFreeingCuresIt) {
+HOST_RUNTIME_TEST(OutOfMemory, FileSizeLimitIsAnErrorAndFreeingCuresIt, "it limits the memfd") {
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
   const rlimit small{16 * kMiB, before.rlim_max};
@@ -241,7 +241,7 @@ RUNTIME_TEST(InjectedOom, BadCountIsNamed) {
   Gives(107000, aclrtSetDevice(0), "HCCL_OOM_COUNT is \"-1\"");
 }
 
-RUNTIME_TEST(Fork, ChildStartsAfreshAndHarmsNothing) {
+HOST_RUNTIME_TEST(Fork, ChildStartsAfreshAndHarmsNothing, "CUDA does not survive a fork") {
   Ok(aclrtSetDevice(0));
   aclrtStream stream = NewStream();
   uint8_t* memory = Allocate(4 * kMiB);

@@ -306,7 +306,7 @@ RUNTIME_TEST(Event, ChainsAcrossStreamsMatchASerialRun) {
     Ok(aclrtRecordEvent(event, stream));
     if (step % 100 != 99) continue;
     Ok(aclrtSynchronizeEvent(event));
-    ASSERT_EQ(std::memcmp(actual, expected.data(), kBytes), 0) << "at step " << step;
+    ASSERT_EQ(Fetch(actual, kBytes), expected) << "at step " << step;
   }
 }
 

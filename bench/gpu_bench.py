@@ -1,0 +1,128 @@
+"""Times an allreduce of two ranks on one GPU, beside Gloo and the floor of one copy per rank.
+
+Needs a PyTorch with CUDA:  PYTHONPATH=build/python python bench/gpu_bench.py
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import spawn
+from torch_bench import Action, race
+
+SIZES = {"1 KiB": 2**10, "1 MiB": 2**20, "16 MiB": 2**24, "256 MiB": 2**28}
+# Threads: microseconds, and for the largest size a multiple of the floor. Processes: over Gloo.
+THREAD_TARGETS = {"1 KiB": 15.0, "1 MiB": 20.0, "16 MiB": 45.0}
+FLOOR_TARGET = 1.15
+PROCESS_TARGETS = {"1 KiB": 3, "1 MiB": 5, "16 MiB": 50, "256 MiB": 300}
+RANKS = 2
+
+
+def time_c_interface(hcclx: Path, size: int, *flags: str) -> float:
+    """On aclrtMalloc memory, with a synchronisation after each call. A wrong sum fails it."""
+    sweep = ["-p", str(RANKS), "-b", str(size), "-e", str(size), "-n", "100"]
+    command = [str(hcclx), "bench", "all_reduce", *sweep, "--sync", "--json", *flags]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return float(report["rows"][0]["time_us"])
+
+
+def torch_case(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple[Action, Action]:
+    base = torch.arange(size // 4, device=device).remainder(61).float()
+    tensor = base + group.rank()
+
+    def reduce() -> None:
+        dist.all_reduce(tensor, group=group)
+        finish(device)
+
+    def rewrite() -> None:
+        torch.add(base, group.rank(), out=tensor)
+        finish(device)
+
+    reduce()
+    if not torch.equal(tensor, 2 * base + 1):
+        raise RuntimeError(f"{dist.get_backend(group)} gave a wrong sum")
+    return reduce, rewrite
+
+
+def finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def time_floor(size: int, device: torch.device) -> float:
+    """Copies run back to back, so the time to launch them does not count."""
+    source, target = (torch.ones(size, dtype=torch.uint8, device=device) for _ in range(2))
+    copies = 50
+
+    def copy() -> None:
+        for _ in range(copies if dist.get_rank() == 0 else 0):
+            target.copy_(source)
+        finish(device)
+
+    once = argparse.Namespace(seconds=0, rounds=3)
+    return RANKS * race({"floor": (copy, dist.barrier)}, once)["floor"] / copies
+
+
+def rank_main(rank: int, folder: Path, options: argparse.Namespace) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    groups: dict[str, Any] = {name: dist.new_group(backend=name) for name in ("gloo", "hcclx")}
+    results = {}
+    for label, size in options.sizes.items():
+        cases = {name: torch_case(size, group, options.device) for name, group in groups.items()}
+        results[label] = race(cases, options) | {"floor": time_floor(size, options.device)}
+    card = torch.cuda.get_device_name() if options.device.type == "cuda" else "CPU (a dry run)"
+    if rank == 0:
+        (folder / "results").write_text(json.dumps({"card": card, "microseconds": results}))
+    dist.destroy_process_group()
+
+
+def table(card: str, results: dict[str, dict[str, float]]) -> str:
+    lines = [
+        f"Allreduce of {RANKS} ranks on one {card}, in microseconds.\n",
+        "| Size | Floor | Threads | Target | Gloo | Processes | Over Gloo | Target | In PyTorch |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
+    ]
+    for label, us in results.items():
+        limit = THREAD_TARGETS.get(label, FLOOR_TARGET * us["floor"])
+        ratio, wanted = us["gloo"] / us["processes"], PROCESS_TARGETS[label]
+        lines.append(
+            f"| {label} | {us['floor']:.1f} | {us['threads']:.1f} "
+            f"| {limit:.0f} {'met' if us['threads'] <= limit else 'MISSED'} "
+            f"| {us['gloo']:.0f} | {us['processes']:.0f} | {ratio:.1f} "
+            f"| {wanted} {'met' if ratio >= wanted else 'MISSED'} | {us['hcclx']:.0f} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hcclx", type=Path, default=Path("build/bin/hcclx"))
+    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu: a dry run")
+    parser.add_argument("--max-bytes", type=int, default=max(SIZES.values()))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each case in each round")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    options = parser.parse_args()
+    options.sizes = {label: size for label, size in SIZES.items() if size <= options.max_bytes}
+    first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
+    os.environ.update(HCCLX_DEVICE="cuda", CUDA_VISIBLE_DEVICES=first_card)
+    with tempfile.TemporaryDirectory() as folder:
+        spawn(rank_main, (Path(folder), options), RANKS)  # type: ignore[no-untyped-call]
+        report = json.loads((Path(folder) / "results").read_text())
+    for label, times in report["microseconds"].items():
+        times["threads"] = time_c_interface(options.hcclx, SIZES[label], "--threads")
+        times["processes"] = time_c_interface(options.hcclx, SIZES[label])
+    print(table(report["card"], report["microseconds"]))
+    if options.json:
+        options.json.write_text(json.dumps({"version": 1} | report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

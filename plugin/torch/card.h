@@ -1,0 +1,66 @@
+// Orders an operation on CUDA tensors against PyTorch's streams. It uses only PyTorch's interface
+// to any accelerator, so the extension builds without CUDA's headers.
+//
+// An operation holds its tensors until the card has finished with them, and only then is done. So
+// the caching allocator cannot reuse one early, and any stream may use the results after a wait.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "plugin/torch/lane.h"
+
+namespace hcclx::pytorch {
+
+// Where the tensors of one call are. An empty one may be anywhere.
+inline c10::Device DeviceOf(at::TensorList inputs, at::TensorList outputs) {
+  std::optional<c10::Device> device;
+  for (const at::TensorList list : {inputs, outputs}) {
+    for (const at::Tensor& tensor : list) {
+      if (!tensor.defined() || tensor.numel() == 0) continue;
+      TORCH_CHECK_VALUE(tensor.device() == device.value_or(tensor.device()),
+                        "hcclx: the tensors of one call must be on one device, not on ", *device,
+                        " and ", tensor.device());
+      device = tensor.device();
+    }
+  }
+  if (!device || !device->is_cuda()) return c10::kCPU;
+  TORCH_CHECK_VALUE(RunsOnCards(), "hcclx takes a tensor on ", *device,
+                    " only if HCCLX_DEVICE=cuda is set before the first group is made");
+  return *device;
+}
+
+// A step that ends when the card has done what the caller's current stream holds now.
+inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeout) {
+  const auto event = std::make_shared<c10::Event>(device.type());
+  event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return [event, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
+    // An idle stream takes microseconds to reach the event, and being tried again takes a sleep.
+    constexpr std::chrono::microseconds kLookFor{20};
+    for (const Clock::time_point end = Clock::now() + kLookFor; Clock::now() < end;) {
+      if (event->query()) return Outcome::kFinished;
+    }
+    HcclResult error = HCCL_SUCCESS;
+    Check(api.HcclGetCommAsyncError(comm, &error));
+    Check(error);
+    if (Clock::now() < deadline) return Outcome::kNotYet;
+    // Later operations must not take this one's place in the order.
+    api.HcclxCommAbort(comm);
+    Fail("the CUDA stream did not reach the operation within the group's timeout");
+  };
+}
+
+// Runs tensor code to its end. On a card that is on a stream of its own, so as not to queue behind
+// what the program has launched since.
+inline void ComputeOn(c10::Device device, const std::function<void()>& function) {
+  if (!device.is_cuda()) return function();
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type())
+                                 .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+  const c10::StreamGuard guard(stream);
+  function();
+  stream.synchronize();
+}
+
+}  // namespace hcclx::pytorch

@@ -1,0 +1,56 @@
+"""The suites on a real GPU, and what a program is told where there is none."""
+
+import contextlib
+import ctypes
+import json
+import shutil
+
+import pytest
+
+BENCH = ["bench", "all_reduce", "-p", "3", "-b", "6", "-e", "3M", "-f", "7", "-n", "2", "-w", "1"]
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=1800)
+    return process.returncode, output + errors
+
+
+@pytest.mark.parametrize(
+    "program", ["cuda_test", "acl_test", "operators_test", "communicator_test"]
+)
+def test_suite(spawn, build_dir, gpu, program):
+    # Cost counts the host's memory and descriptors, which the driver takes too.
+    status, output = finish(spawn([build_dir / "bin" / program, "--gtest_filter=-Cost.*"], gpu))
+    assert status == 0, output
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
+@pytest.mark.parametrize("data_type", ["int8", "bfp16", "fp32", "int64"])
+def test_compute_sanitizer_finds_nothing(spawn, hcclx, gpu, tool, data_type):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on PATH")
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+    status, output = finish(spawn([*sanitizer, hcclx, *BENCH, "--threads", "-d", data_type], gpu))
+    assert status == 0 and "ERROR SUMMARY: 0 errors" in output, output
+
+
+@pytest.mark.parametrize("ranks", [[], ["--threads"]], ids=["processes", "threads"])
+def test_the_benchmark_runs_on_simulated_cards(spawn, hcclx, simulated_cuda, ranks):
+    process = spawn([hcclx, *BENCH, "--json", *ranks], simulated_cuda)
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    assert {row["check"] for row in json.loads(output)["rows"]} == {"success"}
+
+
+def test_no_driver_is_a_clear_error(spawn, hcclx):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this machine has a CUDA driver")
+    status, output = finish(spawn([hcclx, *BENCH, "--threads"], {"HCCLX_DEVICE": "cuda"}))
+    assert status != 0 and "unset HCCLX_DEVICE to use host devices" in output
+
+
+def test_no_visible_card_is_a_clear_error(spawn, hcclx, simulated_cuda):
+    hidden = simulated_cuda | {"CUDA_VISIBLE_DEVICES": ""}
+    status, output = finish(spawn([hcclx, *BENCH, "--threads"], hidden))
+    assert status != 0 and "HCCLX_DEVICE=cuda, but CUDA cannot start" in output

@@ -1,0 +1,43 @@
+# Adds the CUDA device to hcclx_core if a toolkit works here. Only its headers and compiler are used:
+# the driver is opened at run time.
+set(HCCLX_CUDA AUTO CACHE STRING "Build the CUDA device: ON, OFF, or AUTO for if nvcc works")
+set(HCCLX_CUDA_CODE "sm_80,sm_90" CACHE STRING "GPUs that get machine code; others compile at first use")
+
+set(hcclx_has_cuda OFF)
+if(NOT HCCLX_CUDA STREQUAL "OFF")
+  find_package(CUDAToolkit 12.0 QUIET)
+  if(CUDAToolkit_FOUND)
+    # This fails if nvcc refuses the system's C++ compiler.
+    execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -E -x cu /dev/null
+      RESULT_VARIABLE nvcc_failed OUTPUT_QUIET ERROR_VARIABLE nvcc_error)
+    if(NOT nvcc_failed)
+      set(hcclx_has_cuda ON)
+    endif()
+  endif()
+  if(NOT hcclx_has_cuda AND NOT HCCLX_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "HCCLX_CUDA is on, but no nvcc of CUDA 12 or later works. Put one on PATH, "
+      "or set CUDAToolkit_ROOT.\n${nvcc_error}")
+  endif()
+endif()
+message(STATUS "hcclx CUDA device: ${hcclx_has_cuda}")
+
+if(NOT hcclx_has_cuda)
+  target_sources(hcclx_core PRIVATE transport/device/no_cuda.cc)
+  return()
+endif()
+
+set(cuda_dir ${PROJECT_SOURCE_DIR}/transport/device/cuda)
+set(kernel_image ${PROJECT_BINARY_DIR}/generated/kernel_image)
+add_custom_command(OUTPUT ${kernel_image}.c
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -Xfatbin -compress-all
+    -arch=compute_75 -code=compute_75,${HCCLX_CUDA_CODE}
+    -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include ${cuda_dir}/kernel.cu -o ${kernel_image}
+  COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --const --type longlong --name hcclx_kernel_image
+    ${kernel_image} > ${kernel_image}.c
+  DEPENDS ${cuda_dir}/kernel.cu ${cuda_dir}/kernel.h
+  COMMENT "Compiling the CUDA kernels")
+set_source_files_properties(${kernel_image}.c PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(${cuda_dir}/cuda_gpu.cc ${cuda_dir}/driver.cc
+  PROPERTIES INCLUDE_DIRECTORIES "${CUDAToolkit_INCLUDE_DIRS}")
+target_sources(hcclx_core PRIVATE ${cuda_dir}/cuda_gpu.cc ${cuda_dir}/driver.cc ${kernel_image}.c)
+target_link_libraries(hcclx_core PUBLIC ${CMAKE_DL_LIBS})
