@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/log.h"
 #include "base/text.h"
 
@@ -26,6 +27,13 @@ constexpr Word<Family> kAlgorithms[] = {
     {"pipeline", Family::kRing}, {"AHC", Family::kRing},        {"AHC_BROKE", Family::kRing},
     {"fullmesh", Family::kMesh}, {"pairwise", Family::kMesh},   {"H-D_R", Family::kDoubling},
     {"NHR", Family::kDoubling},  {"NHR_V1", Family::kDoubling}, {"NB", Family::kDoubling}};
+
+// Ours, in the order of Algorithm.
+constexpr Word<Algorithm> kExactNames[] = {
+    {"mesh", Algorithm::kMesh}, {"mesh-one-shot", Algorithm::kOneShot}, {"ring", Algorithm::kRing},
+    {"mesh+mesh", Algorithm::kMeshMesh}, {"mesh+ring", Algorithm::kMeshRing}, {"ring+mesh", Algorithm::kRingMesh},
+    {"tree", Algorithm::kTree}, {"tree+H-D_R", Algorithm::kTreeDoubling}, {"H-D_R", Algorithm::kDoubling},
+    {"mesh-two-shot", Algorithm::kMesh}};
 
 // Null: the word is valid, but there is nothing to choose.
 constexpr Word<Family Families::*> kLevels[] = {{"level0", &Families::inner},
@@ -67,6 +75,11 @@ absl::StatusOr<Families> ParseLevels(absl::string_view text, absl::string_view o
                                      bool selectable) {
   constexpr const char* kFamilyNames[] = {"the automatic choice", "ring", "mesh", "doubling"};
   Families families;
+  if (absl::ConsumePrefix(&text, "exact:")) {
+    HCCLX_ASSIGN_OR_RETURN(const size_t index, IndexOf(kExactNames, text, "an algorithm of hcclx"));
+    families.exact = kExactNames[index].meaning;
+    return families;
+  }
   std::array<bool, std::size(kLevels)> seen{};
   for (const absl::string_view item : absl::StrSplit(text, ';')) {
     if (!absl::StrContains(item, ':')) {
@@ -89,6 +102,10 @@ absl::StatusOr<Families> ParseLevels(absl::string_view text, absl::string_view o
 }
 
 }  // namespace
+
+const char* NameOf(Algorithm algorithm) {
+  return kExactNames[static_cast<size_t>(algorithm)].text.data();
+}
 
 absl::StatusOr<AlgoChoice> ParseAlgoChoice(absl::string_view text) {
   std::string dense(text);

@@ -14,6 +14,9 @@ target_link_libraries(health_bench PRIVATE hcclx_core benchmark::benchmark_main)
 add_executable(scale_rank scale_rank.c)
 target_link_libraries(scale_rank PRIVATE hcomm)
 
+add_executable(selector_sweep selector_sweep.cc)
+target_link_libraries(selector_sweep PRIVATE hcomm)
+
 add_executable(fusion_bench fusion_bench.cc)
 target_link_libraries(fusion_bench PRIVATE hcomm)
 

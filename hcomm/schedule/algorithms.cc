@@ -209,11 +209,8 @@ Topology AsSeenBy(Algorithm algorithm, const Topology& topology) {
 }  // namespace
 
 const char* NameOf(Collective collective, Algorithm algorithm) {
-  static constexpr const char* kNames[] = {"mesh",      "mesh-one-shot", "ring",
-                                           "mesh+mesh", "mesh+ring",     "ring+mesh",
-                                           "tree",      "tree+H-D_R",    "H-D_R"};
   if (collective == Collective::kAllReduce && algorithm == Algorithm::kMesh) return "mesh-two-shot";
-  return kNames[static_cast<size_t>(algorithm)];
+  return NameOf(algorithm);
 }
 
 std::span<const Algorithm> AlgorithmsFor(Collective collective) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "base/algo_choice.h"
 #include "hcomm/schedule/schedule.h"
 #include "hcomm/schedule/topology.h"
 
@@ -17,18 +18,6 @@ enum class Collective : uint8_t {
   kReduce,
   kScatter,   // The root's Input(r) becomes rank r's Output(r).
   kAllToAll,  // Rank s's Input(r) becomes rank r's Output(s).
-};
-
-enum class Algorithm : uint8_t {
-  kMesh,  // Every pair talks directly. Allreduce in two shots.
-  kOneShot,
-  kRing,      // Within servers and between them. A broadcast is a pipelined chain.
-  kMeshMesh,  // Within servers, then between them.
-  kMeshRing,
-  kRingMesh,
-  kTree,          // Through one leader per server.
-  kTreeDoubling,  // Likewise, with recursive doubling between the leaders.
-  kDoubling,      // Recursive doubling between all ranks.
 };
 
 const char* NameOf(Collective collective, Algorithm algorithm);

@@ -109,6 +109,7 @@ std::vector<Algorithm> Candidates(const Request& request, const Topology& topolo
     });
   }
   const Families forced = request.forced;
+  prefer([&](Algorithm algorithm) { return algorithm == forced.exact; });
   prefer([&](Algorithm algorithm) { return FamiliesOf(algorithm).inner == forced.inner; });
   if (several) {
     prefer([&](Algorithm algorithm) { return FamiliesOf(algorithm).outer == forced.outer; });

@@ -1,0 +1,186 @@
+// Times the selector's choice beside every algorithm that can be forced, over a range of sizes.
+//
+//   hcclx run -n 8 --servers 4 -- build/bin/selector_sweep [OPERATOR [LARGEST_BYTES [ROUNDS]]]
+//
+// Each algorithm has a communicator of its own, and all take turns in one job, so that a slow spell
+// of the machine strikes them alike.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "hccl/hcclx.h"
+
+namespace {
+
+constexpr const char* kAlgorithms[] = {"mesh-one-shot", "mesh",      "ring",
+                                       "mesh+mesh",     "mesh+ring", "ring+mesh",
+                                       "tree",          "tree+H-D_R", "H-D_R"};
+constexpr float kBatchUs = 1000;
+// An algorithm this many times slower than the best in the first rounds leaves the race.
+constexpr float kHopeless = 2;
+
+void Check(int code) {
+  if (code == 0) return;
+  const char* message = aclGetRecentErrMsg();
+  std::fprintf(stderr, "error %d: %s\n", code, message != nullptr ? message : "");
+  std::exit(1);
+}
+
+struct Entrant {
+  HcclComm comm;
+  std::string name;
+  std::vector<float> times_us;
+
+  float median() {
+    std::ranges::sort(times_us);
+    return times_us[(times_us.size() - 1) / 2];
+  }
+};
+
+class Sweep {
+ public:
+  Sweep(std::string op, size_t largest) : op_(std::move(op)) {
+    Check(HcclxCommInitFromEnv(&world_));
+    Check(aclrtCreateStream(&stream_));
+    Check(HcclGetRankId(world_, &rank_));
+    Check(HcclGetRankSize(world_, &size_));
+    for (void** buffer : {&input_, &output_}) {
+      Check(aclrtMalloc(buffer, largest + size_ * sizeof(float), ACL_MEM_MALLOC_HUGE_FIRST));
+      std::fill_n(static_cast<float*>(*buffer), largest / sizeof(float) + size_, 1.0F + rank_);
+    }
+    std::vector<uint32_t> ranks(size_);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    uint64_t id = 0;
+    for (const std::string name : kAlgorithms) {
+      HcclCommConfig config;
+      HcclCommConfigInit(&config);
+      ("exact:" + name).copy(config.hcclAlgo, sizeof(config.hcclAlgo) - 1);
+      HcclComm comm = nullptr;
+      Check(HcclCreateSubCommConfig(&world_, size_, ranks.data(), ++id, rank_, &config, &comm));
+      // One that this operator or placement lacks runs as another.
+      const std::string ran = AlgorithmOf(comm, 8);
+      if (ran == name || ran == name + "-two-shot") entrants_.push_back({comm, ran, {}});
+    }
+  }
+
+  void Run(size_t largest, int rounds) {
+    Print("%9s", "bytes");
+    for (const Entrant& entrant : entrants_) Print(" %14s", entrant.name.c_str());
+    Print(" %7s %6s\n", "regret", "step");
+    Worst regret, step;
+    float before = 0;
+    for (size_t bytes = 8; bytes <= largest; bytes *= 2) {
+      const std::string chosen = AlgorithmOf(world_, bytes);
+      const float best = Race(bytes, chosen, rounds);
+      const float ours = std::ranges::find(entrants_, chosen, &Entrant::name)->median();
+      const float growth = before == 0 ? 1 : ours / before;
+      before = ours;
+      regret = std::max(regret, {ours / best, bytes});
+      step = std::max(step, {std::max(growth / 2, 1 / growth), bytes});
+      Print("%9zu", bytes);
+      for (Entrant& entrant : entrants_) {
+        Print(" %13.2f%c", entrant.median(), entrant.name == chosen ? '*' : ' ');
+      }
+      Print(" %7.2f %6.2f\n", ours / best, growth);
+    }
+    Print("Worst regret: %.2f at %zu bytes. Worst cliff: %.2f at %zu bytes.\n", regret.first,
+          regret.second, step.first, step.second);
+  }
+
+ private:
+  using Worst = std::pair<float, size_t>;
+
+  template <typename... Args>
+  void Print(const char* format, Args... args) const {
+    if (rank_ == 0) std::printf(format, args...);
+  }
+
+  // Returns the best time.
+  float Race(size_t bytes, const std::string& chosen, int rounds) {
+    std::vector<int> calls;
+    for (Entrant& entrant : entrants_) {
+      entrant.times_us.clear();
+      Time(entrant.comm, bytes, 1);
+      calls.push_back(1 + static_cast<int>(kBatchUs / Time(entrant.comm, bytes, 2)));
+    }
+    float best = 0;
+    for (int round = 0; round < rounds; ++round) {
+      for (size_t index = 0; index < entrants_.size(); ++index) {
+        Entrant& entrant = entrants_[index];
+        if (round > 2 && entrant.name != chosen && entrant.median() > kHopeless * best) continue;
+        entrant.times_us.push_back(Time(entrant.comm, bytes, calls[index]));
+      }
+      best = std::ranges::min_element(entrants_, {}, &Entrant::median)->median();
+    }
+    return best;
+  }
+
+  // Microseconds per call on the slowest rank.
+  float Time(HcclComm comm, size_t bytes, int calls) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int call = 0; call < calls; ++call) Call(comm, bytes);
+    float us =
+        std::chrono::duration<float, std::micro>(std::chrono::steady_clock::now() - start).count();
+    Check(HcclAllReduce(&us, &us, 1, HCCL_DATA_TYPE_FP32, HCCL_REDUCE_MAX, world_, stream_));
+    Check(aclrtSynchronizeStream(stream_));
+    return us / static_cast<float>(calls);
+  }
+
+  std::string AlgorithmOf(HcclComm comm, size_t bytes) {
+    Call(comm, bytes);
+    const char* name = nullptr;
+    Check(HcclxCommGetLastAlgorithm(comm, &name));
+    return name;
+  }
+
+  void Call(HcclComm comm, size_t bytes) {
+    constexpr HcclDataType kType = HCCL_DATA_TYPE_FP32;
+    const size_t count = bytes / sizeof(float);
+    const size_t share = std::max<size_t>(count / size_, 1);
+    if (op_ == "all_reduce") {
+      Check(HcclAllReduce(input_, output_, count, kType, HCCL_REDUCE_SUM, comm, stream_));
+    } else if (op_ == "reduce_scatter") {
+      Check(HcclReduceScatter(input_, output_, share, kType, HCCL_REDUCE_SUM, comm, stream_));
+    } else if (op_ == "all_gather") {
+      Check(HcclAllGather(input_, output_, share, kType, comm, stream_));
+    } else if (op_ == "reduce") {
+      Check(HcclReduce(input_, output_, count, kType, HCCL_REDUCE_SUM, 0, comm, stream_));
+    } else {
+      Check(HcclBroadcast(output_, count, kType, 0, comm, stream_));
+    }
+    Check(aclrtSynchronizeStream(stream_));
+  }
+
+  const std::string op_;
+  HcclComm world_ = nullptr;
+  aclrtStream stream_ = nullptr;
+  uint32_t rank_ = 0;
+  uint32_t size_ = 0;
+  void* input_ = nullptr;
+  void* output_ = nullptr;
+  std::vector<Entrant> entrants_;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string op = argc > 1 ? argv[1] : "all_reduce";
+  const size_t largest = argc > 2 ? std::strtoull(argv[2], nullptr, 10) : 8 << 20;
+  const auto rounds = static_cast<int>(argc > 3 ? std::strtol(argv[3], nullptr, 10) : 15);
+  const std::vector<std::string> ops = {"all_reduce", "reduce_scatter", "all_gather", "reduce",
+                                        "broadcast"};
+  if (std::ranges::count(ops, op) == 0 || largest < 8 || rounds < 1) {
+    std::fputs(
+        "usage: selector_sweep [all_reduce|reduce_scatter|all_gather|reduce|broadcast "
+        "[LARGEST_BYTES [ROUNDS]]]\n",
+        stderr);
+    return 2;
+  }
+  Check(aclInit(nullptr));
+  Sweep(op, largest).Run(largest, rounds);
+  Check(aclFinalize());
+}
