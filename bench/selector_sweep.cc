@@ -2,22 +2,25 @@
 //
 //   hcclx run -n 8 --servers 4 -- build/bin/selector_sweep [OPERATOR [LARGEST_BYTES [ROUNDS]]]
 //
-// Each algorithm has a communicator of its own, and all take turns in one job, so that a slow spell
-// of the machine strikes them alike.
+// Each algorithm has a communicator of its own, and all algorithms and sizes take turns in one job,
+// so that a slow spell of the machine strikes them alike.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <numeric>
+#include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "hccl/hcclx.h"
 
 namespace {
 
-constexpr const char* kAlgorithms[] = {"mesh-one-shot", "mesh",      "ring",
-                                       "mesh+mesh",     "mesh+ring", "ring+mesh",
+constexpr const char* kAlgorithms[] = {"mesh-one-shot", "mesh",       "ring",
+                                       "mesh+mesh",     "mesh+ring",  "ring+mesh",
                                        "tree",          "tree+H-D_R", "H-D_R"};
 constexpr float kBatchUs = 1000;
 // An algorithm this many times slower than the best in the first rounds leaves the race.
@@ -41,6 +44,40 @@ struct Entrant {
   }
 };
 
+// All algorithms at one size.
+struct Race {
+  size_t bytes;
+  std::string chosen;
+  std::vector<Entrant> entrants;
+
+  float best() { return std::ranges::min_element(entrants, {}, &Entrant::median)->median(); }
+  float ours() { return std::ranges::find(entrants, chosen, &Entrant::name)->median(); }
+};
+
+// Regret is the chosen algorithm's time over the best one's. A cliff is a doubling of the size that
+// makes the call quicker, or more than twice as slow, by that factor.
+void Report(std::vector<Race>& races) {
+  std::printf("%9s", "bytes");
+  for (const Entrant& entrant : races[0].entrants) std::printf(" %14s", entrant.name.c_str());
+  std::printf(" %7s %6s\n", "regret", "cliff");
+  std::pair<float, size_t> worst_regret, worst_cliff;
+  float before = races[0].ours();
+  for (Race& race : races) {
+    const float regret = race.ours() / race.best();
+    const float growth = race.ours() / std::exchange(before, race.ours());
+    const float cliff = std::max({1.0F, growth / 2, 1 / growth});
+    worst_regret = std::max(worst_regret, {regret, race.bytes});
+    worst_cliff = std::max(worst_cliff, {cliff, race.bytes});
+    std::printf("%9zu", race.bytes);
+    for (Entrant& entrant : race.entrants) {
+      std::printf(" %13.2f%c", entrant.median(), entrant.name == race.chosen ? '*' : ' ');
+    }
+    std::printf(" %7.2f %6.2f\n", regret, cliff);
+  }
+  std::printf("Worst regret: %.2f at %zu bytes. Worst cliff: %.2f at %zu bytes.\n",
+              worst_regret.first, worst_regret.second, worst_cliff.first, worst_cliff.second);
+}
+
 class Sweep {
  public:
   Sweep(std::string op, size_t largest) : op_(std::move(op)) {
@@ -58,65 +95,40 @@ class Sweep {
     for (const std::string name : kAlgorithms) {
       HcclCommConfig config;
       HcclCommConfigInit(&config);
-      ("exact:" + name).copy(config.hcclAlgo, sizeof(config.hcclAlgo) - 1);
+      std::snprintf(config.hcclAlgo, sizeof(config.hcclAlgo), "exact:%s", name.c_str());
       HcclComm comm = nullptr;
       Check(HcclCreateSubCommConfig(&world_, size_, ranks.data(), ++id, rank_, &config, &comm));
       // One that this operator or placement lacks runs as another.
       const std::string ran = AlgorithmOf(comm, 8);
-      if (ran == name || ran == name + "-two-shot") entrants_.push_back({comm, ran, {}});
+      if (ran == name || ran == name + "-two-shot") entrants_.push_back({comm, ran});
     }
   }
 
   void Run(size_t largest, int rounds) {
-    Print("%9s", "bytes");
-    for (const Entrant& entrant : entrants_) Print(" %14s", entrant.name.c_str());
-    Print(" %7s %6s\n", "regret", "step");
-    Worst regret, step;
-    float before = 0;
+    std::vector<Race> races;
     for (size_t bytes = 8; bytes <= largest; bytes *= 2) {
-      const std::string chosen = AlgorithmOf(world_, bytes);
-      const float best = Race(bytes, chosen, rounds);
-      const float ours = std::ranges::find(entrants_, chosen, &Entrant::name)->median();
-      const float growth = before == 0 ? 1 : ours / before;
-      before = ours;
-      regret = std::max(regret, {ours / best, bytes});
-      step = std::max(step, {std::max(growth / 2, 1 / growth), bytes});
-      Print("%9zu", bytes);
-      for (Entrant& entrant : entrants_) {
-        Print(" %13.2f%c", entrant.median(), entrant.name == chosen ? '*' : ' ');
-      }
-      Print(" %7.2f %6.2f\n", ours / best, growth);
+      races.push_back({bytes, AlgorithmOf(world_, bytes), entrants_});
     }
-    Print("Worst regret: %.2f at %zu bytes. Worst cliff: %.2f at %zu bytes.\n", regret.first,
-          regret.second, step.first, step.second);
+    for (int round = 0; round < rounds; ++round) {
+      for (Race& race : races) RunRound(race, round);
+    }
+    if (rank_ == 0) Report(races);
   }
 
  private:
-  using Worst = std::pair<float, size_t>;
-
-  template <typename... Args>
-  void Print(const char* format, Args... args) const {
-    if (rank_ == 0) std::printf(format, args...);
-  }
-
-  // Returns the best time.
-  float Race(size_t bytes, const std::string& chosen, int rounds) {
-    std::vector<int> calls;
-    for (Entrant& entrant : entrants_) {
-      entrant.times_us.clear();
-      Time(entrant.comm, bytes, 1);
-      calls.push_back(1 + static_cast<int>(kBatchUs / Time(entrant.comm, bytes, 2)));
-    }
-    float best = 0;
-    for (int round = 0; round < rounds; ++round) {
-      for (size_t index = 0; index < entrants_.size(); ++index) {
-        Entrant& entrant = entrants_[index];
-        if (round > 2 && entrant.name != chosen && entrant.median() > kHopeless * best) continue;
-        entrant.times_us.push_back(Time(entrant.comm, bytes, calls[index]));
+  void RunRound(Race& race, int round) {
+    // In a crowd, an algorithm's time depends on the one before it. All ranks shuffle alike.
+    std::vector<std::reference_wrapper<Entrant>> order(race.entrants.begin(), race.entrants.end());
+    std::ranges::shuffle(order, random_);
+    for (Entrant& entrant : order) {
+      if (round > 1 && entrant.name != race.chosen && entrant.median() > kHopeless * race.best()) {
+        continue;
       }
-      best = std::ranges::min_element(entrants_, {}, &Entrant::median)->median();
+      const float warm_up_us = Time(entrant.comm, race.bytes, 1);
+      const int calls =
+          1 + static_cast<int>(kBatchUs / (round == 0 ? warm_up_us : entrant.median()));
+      entrant.times_us.push_back(Time(entrant.comm, race.bytes, calls));
     }
-    return best;
   }
 
   // Microseconds per call on the slowest rank.
@@ -163,6 +175,7 @@ class Sweep {
   void* input_ = nullptr;
   void* output_ = nullptr;
   std::vector<Entrant> entrants_;
+  std::mt19937 random_{1};
 };
 
 }  // namespace

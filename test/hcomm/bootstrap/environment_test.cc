@@ -108,10 +108,21 @@ TEST(AlgoChoice, EachLevelAndOperationGetsTheNearestFamily) {
   EXPECT_TRUE(each.broadcast == Families{});
 }
 
+TEST(AlgoChoice, EachAlgorithmCanBeNamed) {
+  for (uint8_t value = 0; value <= static_cast<uint8_t>(Algorithm::kDoubling); ++value) {
+    const auto algorithm = static_cast<Algorithm>(value);
+    const AlgoChoice choice =
+        ParseAlgoChoice(absl::StrCat("reduce=exact:", NameOf(algorithm))).value();
+    EXPECT_EQ(choice.reduce.exact, algorithm);
+    EXPECT_TRUE(choice.all_reduce == Families{});
+  }
+}
+
 TEST(AlgoChoice, AFaultIsExplained) {
   constexpr std::pair<const char*, const char*> kFaults[] = {
       {"ring", "such as level0:ring"},
       {"level0:Ring", "\"Ring\" is not an algorithm"},
+      {"exact:fullmesh", "use one of mesh, mesh-one-shot"},
       {"level4:ring", "\"level4\" is not a level"},
       {"level0:ring;level0:NA", "level0 is given twice"},
       {"others=level0:ring", "\"others\" is not an operation"},
