@@ -240,7 +240,8 @@ bool Measure(const Library& library, const Options& options, Op op, size_t bytes
   // The median comes from batches of a millisecond, in which the clock's cost vanishes.
   constexpr double kBatchUs = 1000;
   size_t calls = 1;
-  double call_us = Sample(library, trial, 1, calls, true)[0];
+  // The better of two, because a library may still be connecting during the first barrier.
+  double call_us = Sample(library, trial, 2, calls, true)[0];
   if (call_us < 20 * kBatchUs) {
     while ((call_us = Sample(library, trial, 3, calls, true)[0]) * calls < kBatchUs / 2) {
       calls = std::min<size_t>(16 * calls, kBatchUs / std::max(call_us, 1e-3));
