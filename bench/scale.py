@@ -72,6 +72,7 @@ def measure(build: Path, ranks: int, servers: int, idle: float) -> tuple[float, 
             await_reports(job, ranks)
             cells += footprint(pids)
 
+            time.sleep(min(idle, 2))  # Heartbeats slow down once a job is seen to be idle.
             began, before = time.monotonic(), cpu_seconds([job.pid, *pids])
             time.sleep(idle)
             share = (cpu_seconds([job.pid, *pids]) - before) / (time.monotonic() - began)
@@ -90,7 +91,7 @@ def main() -> None:
     add("--build", type=Path, default=Path(__file__).parents[1] / "build", help="of tools/test")
     add("--servers", type=int, default=1, help="to split each job into (1)")
     add("--rounds", type=int, default=3, help="launches, for the median start-up time (3)")
-    add("--idle", type=float, default=5, help="seconds to watch the idle job for (5)")
+    add("--idle", type=float, default=10, help="seconds to watch the idle job for (10)")
     arguments = parser.parse_args()
     if not (arguments.build / "bin/scale_rank").exists():
         parser.error(f"{arguments.build} has no scale_rank: build it with BUILD_TESTING=ON")

@@ -170,17 +170,19 @@ absl::Status Book::error() const {
   return absl::OkStatus();
 }
 
-void Book::Sample() {
+bool Book::Sample() {
   constexpr double kHalfLifeSeconds = 30;
   const std::lock_guard lock(mutex_);
   const Clock::time_point now = CoarseNow();
   const uint64_t activity = tally.history.added() + tally.history.endings();
-  if (std::exchange(activity_, activity) != activity) active_at_ = now;
+  const bool active = std::exchange(activity_, activity) != activity;
+  if (active) active_at_ = now;
   const double elapsed = Seconds(now - std::exchange(sampled_at_, now));
   const double kept = std::exp2(-elapsed / kHalfLifeSeconds);
   observed_seconds_ = (observed_seconds_ + elapsed) * kept;
   waited_seconds_ *= kept;
   waited_times_ *= kept;
+  return active;
 }
 
 void Book::CountWait(Duration time, bool begins) {

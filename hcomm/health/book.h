@@ -62,8 +62,8 @@ class Book {
   bool Condemn(const Call& call);
   absl::Status error() const;
 
-  // Call about once a second.
-  void Sample();
+  // Call every few seconds. True if a call has begun or ended since the last sample.
+  bool Sample();
   void CountWait(Duration time, bool begins);
   wire::Report Report(const wire::Question& question) const;
   std::optional<wire::Wait> LongestWait() const;

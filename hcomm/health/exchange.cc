@@ -1,6 +1,7 @@
 #include "hcomm/health/exchange.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace hcclx {
 
@@ -47,7 +48,7 @@ void Exchange::Ping(uint32_t rank) {
   wire::Note note;
   note.set_ping(true);
   Send(rank, note);
-  if (!lost(rank)) missed_ticks_.try_emplace(rank);
+  if (!lost(rank)) overdue_.try_emplace(rank);
 }
 
 void Exchange::Ask(std::span<const uint32_t> ranks, wire::Question question, Duration timeout,
@@ -61,7 +62,7 @@ void Exchange::Ask(std::span<const uint32_t> ranks, wire::Question question, Dur
   for (const uint32_t rank : ranks) {
     if (rank != roster_.rank && lost(rank)) continue;
     survey.pending.insert(rank);
-    missed_ticks_.try_emplace(rank);
+    overdue_.try_emplace(rank);
     Send(rank, note);
   }
   reactor_.After(survey.pending.empty() ? Duration() : timeout, [this, id] { Finish(id); });
@@ -75,7 +76,7 @@ void Exchange::Deliver(uint32_t from, const wire::Note& note) {
   // A rank that was given up stays out, whatever it says when it comes back.
   const wire::Loss* loss = LossOf(from);
   if (from != roster_.rank && loss != nullptr && loss->kind() == wire::Loss::SILENT) return;
-  missed_ticks_.erase(from);
+  overdue_.erase(from);
   if (note.has_ping()) {
     wire::Note reply;
     reply.set_pong(true);
@@ -113,16 +114,21 @@ void Exchange::StopAwaiting(uint32_t rank) {
   }
 }
 
-std::map<uint32_t, uint32_t> Exchange::CountMissedTicks() {
-  for (auto& [rank, ticks] : missed_ticks_) ++ticks;
-  return missed_ticks_;
+std::map<uint32_t, Duration> Exchange::CountSilence(Duration most) {
+  const Clock::time_point now = Clock::now();
+  std::map<uint32_t, Duration> totals;
+  for (auto& [rank, silence] : overdue_) {
+    silence.total += std::min<Duration>(now - std::exchange(silence.counted_to, now), most);
+    totals[rank] = silence.total;
+  }
+  return totals;
 }
 
 bool Exchange::WriteOff(const wire::Loss& loss) {
   const wire::Loss* known = LossOf(loss.job_rank());
   if (known != nullptr && known->kind() >= loss.kind()) return false;
   losses_[loss.job_rank()] = loss;
-  missed_ticks_.erase(loss.job_rank());
+  overdue_.erase(loss.job_rank());
   StopAwaiting(loss.job_rank());
   return true;
 }

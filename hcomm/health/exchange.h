@@ -41,8 +41,9 @@ class Exchange {
   void Ask(std::span<const uint32_t> ranks, wire::Question question, Duration timeout,
            std::function<void(const Answers&)> done);
 
-  // Counts a tick against each overdue rank, and returns their totals.
-  std::map<uint32_t, uint32_t> CountMissedTicks();
+  // Adds the time since the last count, up to `most`, to the silence of each overdue rank, and
+  // returns their totals.
+  std::map<uint32_t, Duration> CountSilence(Duration most);
 
   // False if it is no news.
   bool WriteOff(const wire::Loss& loss);
@@ -66,6 +67,10 @@ class Exchange {
     Answers answers;
     std::function<void(const Answers&)> done;
   };
+  struct Silence {
+    Duration total{};
+    Clock::time_point counted_to = Clock::now();
+  };
   using Connections = std::multimap<uint32_t, Connection>;
 
   Channel::Handlers HandlersFor(uint32_t rank);
@@ -79,7 +84,7 @@ class Exchange {
   const Roster& roster_;
   const Handlers handlers_;
   Connections connections_;  // Two for one rank if both dialled at once.
-  std::map<uint32_t, uint32_t> missed_ticks_;
+  std::map<uint32_t, Silence> overdue_;
   std::map<uint32_t, wire::Loss> losses_;
   std::map<uint64_t, Survey> surveys_;
   uint64_t last_survey_ = 0;

@@ -8,8 +8,11 @@ namespace {
 constexpr size_t kNeighboursEachWay = 2;
 constexpr size_t kMostVerdicts = 4096;
 constexpr Duration kGoodbyeWithin = std::chrono::milliseconds(600);
-constexpr int kFewestTicks = 8;
+constexpr int kFewestTicks = 6;
 constexpr Duration kLongestTick = std::chrono::seconds(1);
+// Waking is nearly all that an idle rank costs. A rank that waits for a peer asks it directly, so
+// the slower beat delays only the news that nobody is waiting for.
+constexpr Duration kLongestIdleTick = std::chrono::seconds(5);
 
 wire::Note NoteOf(const wire::Loss& loss) {
   wire::Note note;
@@ -27,12 +30,7 @@ wire::Note NoteOf(const wire::Verdict& verdict) {
 
 Ring::Ring(Reactor& reactor, const Roster& roster, Exchange& exchange, Shelf& shelf,
            Duration timeout)
-    : reactor_(reactor),
-      roster_(roster),
-      exchange_(exchange),
-      shelf_(shelf),
-      timeout_(timeout),
-      tick_(std::min(timeout / kFewestTicks, kLongestTick)) {}
+    : reactor_(reactor), roster_(roster), exchange_(exchange), shelf_(shelf), timeout_(timeout) {}
 
 void Ring::Start() {
   for (const uint32_t rank : Neighbours(/*ahead=*/false)) neighbours_.insert(rank);
@@ -40,7 +38,7 @@ void Ring::Start() {
     neighbours_.insert(rank);
     exchange_.Ping(rank);
   }
-  reactor_.After(tick_, [this] { Tick(); });
+  TickAfter(kLongestTick);
 }
 
 std::vector<uint32_t> Ring::Neighbours(bool ahead) const {
@@ -130,15 +128,21 @@ void Ring::SayGoodbye(bool exiting) {
   exchange_.SendEverywhere(NoteOf(loss));
 }
 
-// Silence is counted in ticks that this thread has lived through, not read off the clock. A rank
-// that was itself stopped or starved therefore accuses nobody when it comes back.
-void Ring::Tick() {
-  reactor_.After(tick_, [this] { Tick(); });
-  for (const auto& [id, book] : shelf_.open()) book->Sample();
+void Ring::TickAfter(Duration longest) {
+  const Duration tick = std::min(timeout_ / kFewestTicks, longest);
+  reactor_.After(tick, [this, tick] { Tick(tick); });
+}
+
+// A tick adds no more silence than its own length, however late it comes. A rank that was itself
+// stopped or starved therefore accuses nobody when it comes back.
+void Ring::Tick(Duration length) {
+  const std::map<uint32_t, Duration> overdue = exchange_.CountSilence(length);
+  bool idle = overdue.empty() || timeout_ == kForever;
+  for (const auto& [id, book] : shelf_.open()) idle &= !book->Sample();
+  TickAfter(idle ? kLongestIdleTick : kLongestTick);
   if (timeout_ == kForever) return;
-  const std::map<uint32_t, uint32_t> overdue = exchange_.CountMissedTicks();
-  for (const auto& [rank, ticks] : overdue) {
-    if (ticks * tick_ <= timeout_ || rank == roster_.rank) {
+  for (const auto& [rank, silence] : overdue) {
+    if (silence < timeout_ || rank == roster_.rank) {
       exchange_.Ping(rank);
       continue;
     }
@@ -151,6 +155,8 @@ void Ring::Tick() {
   }
   for (const uint32_t rank : Neighbours(/*ahead=*/true)) {
     if (!overdue.contains(rank)) exchange_.Ping(rank);
+    // The second neighbour matters only if the first falls silent.
+    if (idle) break;
   }
 }
 

@@ -35,14 +35,14 @@ class Ring {
   void AwaitGoodbye(wire::Loss loss);
   void Repair();
   void Spread(const wire::Note& note);
-  void Tick();
+  void TickAfter(Duration longest);
+  void Tick(Duration length);
 
   Reactor& reactor_;
   const Roster& roster_;
   Exchange& exchange_;
   Shelf& shelf_;
   const Duration timeout_;
-  const Duration tick_;
   std::set<uint32_t> neighbours_;
   std::set<uint32_t> distrusted_;
   std::deque<wire::Verdict> verdicts_;  // The latest, also of communicators that are not ours.

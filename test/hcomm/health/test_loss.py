@@ -175,6 +175,19 @@ def test_a_stopped_rank_is_named_and_stays_out(job, transport):
     assert ranks[5].run("shrink ms=100").code != 0
 
 
+def test_idle_ranks_name_two_stopped_neighbours(job):
+    ranks = job(6, HCCLX_HEARTBEAT_TIMEOUT=2)
+    ranks.succeed("error ms=1000")
+    stopped_at = time.monotonic()
+    ranks[2].stop()
+    ranks[3].stop()
+    others = ranks.but(2, 3)
+    for reply in others.run("error ms=20000"):
+        assert reply.blames(ranks[2]) or reply.blames(ranks[3]), reply
+        assert reply.time > stopped_at + 1.9
+    others.shrink()
+
+
 def test_without_heartbeats_a_stopped_rank_may_come_back(job):
     ranks = job(3, HCCLX_HEARTBEAT_TIMEOUT=0)
     ranks[1].stop()
