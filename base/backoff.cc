@@ -1,10 +1,11 @@
 #include "base/backoff.h"
 
+#include <poll.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <bit>
-#include <thread>
+#include <vector>
 
 #include "base/lifetime.h"
 
@@ -21,6 +22,9 @@ constexpr Duration kYieldFor = 30ms;
 constexpr Duration kLateYield = 1ms;
 constexpr Duration kShortestSleep = 20us;
 constexpr Duration kLongestSleep = 5ms;
+// In a crowd, polling a socket for longer only takes the core from those that would fill it.
+constexpr Duration kPollSocketsFor = 300us;
+constexpr size_t kMostSockets = 16;
 
 // A yield to a busy stranger gives away a whole time slice, whereas a sleeper preempts it on
 // waking. So a thread whose yields keep coming back late sleeps instead, for longer each time.
@@ -46,23 +50,45 @@ class YieldRecord {
   Clock::time_point avoid_until_;
 };
 
+struct Waiter {
+  YieldRecord yields;
+  std::vector<pollfd> sockets;  // Those found unready since the last rest.
+
+  void Sleep(Duration most) {
+    const timespec limit = {.tv_nsec = std::min(most, kLongestSleep) / std::chrono::nanoseconds(1)};
+    ppoll(sockets.data(), sockets.size(), &limit, nullptr);
+  }
+};
+
 }  // namespace
+
+void Backoff::WakeOn(int socket, int16_t events) {
+  std::vector<pollfd>& sockets = PerThread<Waiter>().sockets;
+  if (const auto known = std::ranges::find(sockets, socket, &pollfd::fd); known != sockets.end()) {
+    known->events = static_cast<int16_t>(known->events | events);
+  } else if (sockets.size() < kMostSockets) {
+    sockets.push_back({.fd = socket, .events = events});
+  }
+}
 
 void Backoff::Rest() {
   const Clock::time_point now = Clock::now();
   if (resting_since_ == Clock::time_point()) resting_since_ = now;
   const Duration waited = now - resting_since_;
   const int crowd = crowded() ? std::max(ranks_per_core_.load(std::memory_order_relaxed), 1) : 1;
-  YieldRecord& yields = PerThread<YieldRecord>();
-  if (waited > kYieldFor || yields.avoids(now)) {
+  Waiter& waiter = PerThread<Waiter>();
+  if (crowded() && !waiter.sockets.empty() && waited > kPollSocketsFor) {
+    // The limit is for whatever else the thread waits for.
+    waiter.Sleep(3 * waited);
+  } else if (waited > kYieldFor || waiter.yields.avoids(now)) {
     // Oversleeping adds a fixed share to the wait, so peers need no doorbell on their fast path.
-    std::this_thread::sleep_for(
-        std::min(std::max(waited / 32, kShortestSleep * crowd), kLongestSleep));
-    return;
+    waiter.Sleep(std::max(waited / 32, kShortestSleep * crowd));
+  } else {
+    sched_yield();
+    const Clock::time_point back = Clock::now();
+    waiter.yields.Add(back - now > kLateYield * std::max(crowd / 4, 1), back);
   }
-  sched_yield();
-  const Clock::time_point back = Clock::now();
-  yields.Add(back - now > kLateYield * std::max(crowd / 4, 1), back);
+  waiter.sockets.clear();
 }
 
 }  // namespace hcclx

@@ -42,6 +42,10 @@ class Backoff {
   // Call after progress.
   void Reset() { *this = Backoff(); }
 
+  // The calling thread is waiting for these poll() events, perhaps among other things. Its next
+  // sleep ends when they come.
+  static void WakeOn(int socket, int16_t events);
+
   static bool crowded() { return crowding_.load(std::memory_order_relaxed) > 0; }
   bool spinning() const { return spins_ < kSpins && !crowded(); }
 

@@ -1,5 +1,6 @@
 #include "transport/tcp/tcp_transport.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -7,6 +8,8 @@
 #include <array>
 #include <cstring>
 #include <vector>
+
+#include "base/backoff.h"
 
 #include "transport/gpu_staging.h"
 
@@ -109,7 +112,10 @@ class TcpLink final : public Link {
       Frame& frame = queue_.front();
       frame.sent += Sent(send(socket_.get(), frame.buffer.data() + frame.sent,
                               frame.size - frame.sent, MSG_NOSIGNAL));
-      if (frame.sent < frame.size) break;
+      if (frame.sent < frame.size) {
+        Await(POLLOUT);
+        break;
+      }
       // The emptied buffer is the next to be used, so that the others rarely need to exist.
       const auto queued = static_cast<ptrdiff_t>(committed_ - flushed_++);
       std::rotate(queue_.begin(), queue_.begin() + 1, queue_.begin() + queued);
@@ -182,7 +188,13 @@ class TcpLink final : public Link {
     }
     if (got == 0) Check(Error(HCCL_E_TCP_TRANSFER, "the connection was closed"));
     if (got < 0 && !WouldBlock()) Check(SystemError("cannot receive"));
+    Await(POLLIN);
     return 0;
+  }
+
+  // A broken socket is always ready, and would keep the thread awake.
+  void Await(int16_t events) {
+    if (!failed()) Backoff::WakeOn(socket_.get(), events);
   }
 
   size_t Sent(ssize_t result) {

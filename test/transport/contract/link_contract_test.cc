@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/backoff.h"
 #include "base/clock.h"
 #include "transport/device/arena.h"
 #include "transport/net/gate.h"
@@ -384,6 +385,21 @@ TEST_P(LinkContract, TwoThreadsStreamRandomMessagesBothWays) {
   };
   const std::jthread other([&] { play(*b_, 2); });
   play(*a_, 1);
+}
+
+TEST_P(LinkContract, InACrowdAWaitForTheNetworkSleeps) {
+  if (SharesMemory()) GTEST_SKIP() << "memory has nothing to sleep on";
+  const Backoff::Crowding crowding(2);
+  const std::jthread sender([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_TRUE(TrySend(*a_, 0, 8));
+  });
+  int looks = 0;
+  const Deadline deadline = After(std::chrono::seconds(60));
+  for (Backoff backoff; !TryReceive(*b_, 0, 8); backoff.Pause(), ++looks) {
+    ASSERT_LT(Clock::now(), deadline);
+  }
+  EXPECT_LT(looks, 5000);
 }
 
 INSTANTIATE_TEST_SUITE_P(, LinkContract, testing::ValuesIn(Backends()), [](const auto& info) {
