@@ -30,10 +30,11 @@ constexpr Word<Family> kAlgorithms[] = {
 
 // Ours, in the order of Algorithm.
 constexpr Word<Algorithm> kExactNames[] = {
-    {"mesh", Algorithm::kMesh}, {"mesh-one-shot", Algorithm::kOneShot}, {"ring", Algorithm::kRing},
-    {"mesh+mesh", Algorithm::kMeshMesh}, {"mesh+ring", Algorithm::kMeshRing}, {"ring+mesh", Algorithm::kRingMesh},
-    {"tree", Algorithm::kTree}, {"tree+H-D_R", Algorithm::kTreeDoubling}, {"H-D_R", Algorithm::kDoubling},
-    {"mesh-two-shot", Algorithm::kMesh}};
+    {"mesh", Algorithm::kMesh},          {"mesh-one-shot", Algorithm::kOneShot},
+    {"ring", Algorithm::kRing},          {"mesh+mesh", Algorithm::kMeshMesh},
+    {"mesh+ring", Algorithm::kMeshRing}, {"ring+mesh", Algorithm::kRingMesh},
+    {"tree", Algorithm::kTree},          {"tree+H-D_R", Algorithm::kTreeDoubling},
+    {"H-D_R", Algorithm::kDoubling},     {"mesh-two-shot", Algorithm::kMesh}};
 
 // Null: the word is valid, but there is nothing to choose.
 constexpr Word<Family Families::*> kLevels[] = {{"level0", &Families::inner},

@@ -187,6 +187,7 @@ class Client {
     }
     roster.rank = self - heard.members().begin();
     roster.job = heard.job();
+    roster.round_trip = std::chrono::microseconds(heard.round_trip_us());
     std::ranges::copy(heard.secret(), roster.secret.begin());
     roster.buffer_bytes = settings_.buffer_bytes;
     for (const wire::Member& member : heard.members()) {

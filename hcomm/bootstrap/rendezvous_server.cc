@@ -177,8 +177,21 @@ class Server {
     roster.set_job(RandomId());
     for (size_t word = 0; word < Secret().size(); ++word) roster.add_secret(RandomId());
     for (const wire::Join& join : joined_) *roster.add_members() = join.member();
+    roster.set_round_trip_us(TypicalRoundTrip() / std::chrono::microseconds(1));
     dismissed_ = true;
     Announce(message);
+  }
+
+  // The median over the ranks of other hosts. Their connections have measured it already.
+  Duration TypicalRoundTrip() const {
+    std::vector<Duration> trips;
+    for (const auto& [channel, guest] : guests_) {
+      if (guest.join && guest.join->member().host_id() != HostId()) {
+        trips.push_back(RoundTripOf(channel->socket()));
+      }
+    }
+    std::ranges::sort(trips);
+    return trips.empty() ? Duration() : trips[(trips.size() - 1) / 2];
   }
 
   void Fail(HcclResult code, absl::string_view text) {

@@ -27,6 +27,7 @@ struct Roster {
   uint64_t buffer_bytes = 0;       // The smallest that any rank allows.
   double most_ranks_per_core = 1;  // On any machine.
   bool crowded_here = false;       // Ranks outnumber the cores of this machine.
+  Duration round_trip{};           // Between hosts, as the rendezvous saw it. Zero on one host.
 
   const Member& self() const { return members[rank]; }
 };

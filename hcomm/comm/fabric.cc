@@ -87,6 +87,10 @@ Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
   const Membership& membership = ledger_->membership();
   Machine machine = {.ranks_per_core = ledger_->node()->roster().most_ranks_per_core};
   if (transports_[membership.rank]->uses_network()) machine.inside = kNetworkModel;
+  // A measurement may differ in the next job, and with it the order of a sum.
+  if (settings.determinism.value_or(Determinism::kOff) == Determinism::kOff) {
+    machine.outside = NetworkModelFor(Seconds(ledger_->node()->roster().round_trip));
+  }
   const AlgoChoice forced = gpu_ ? MeshUnlessForced(settings.algo) : settings.algo;
   return {.topology = TopologyOf(*ledger_->node(), membership),
           .machine = machine,

@@ -8,17 +8,17 @@ namespace {
 
 using enum Algorithm;
 
-constexpr double kContextSwitch = 4e-6;
+constexpr double kContextSwitch = 2e-6;
 constexpr double kSumPerByte = 0.02e-9;
 // A rank that has just been given its core back finds its links' cache lines cold.
 constexpr double kColdMessage = 0.15e-6;
 constexpr double kTypicalTile = 128 << 10;
 
 // Sums the phases of an algorithm. A phase takes its dependent hops, plus the work of its busiest
-// rank and of the average ranks that share its core.
+// rank and of the other ranks that share its core.
 class Estimate {
  public:
-  explicit Estimate(double ranks_per_core) : crowd_(ranks_per_core) {}
+  Estimate(double ranks, double ranks_per_core) : ranks_(ranks), crowd_(ranks_per_core) {}
 
   // `messages` and `bytes` count what the busiest rank sends and receives; `share` is the average
   // rank's part of that.
@@ -26,7 +26,7 @@ class Estimate {
     if (messages == 0) return;
     const double turn = crowd_ > 1 ? crowd_ * kContextSwitch / 2 : 0;
     const double per_message = link.per_message + (crowd_ > 1 ? kColdMessage : 0);
-    seconds_ += hops * (link.latency + turn);
+    seconds_ += hops * std::max(link.latency, turn);
     Work(messages * per_message + bytes * link.per_byte, share);
   }
 
@@ -56,9 +56,11 @@ class Estimate {
 
  private:
   void Work(double seconds, double share) {
-    seconds_ += seconds * (1 + std::min(share, 1.0) * (crowd_ - 1));
+    const double others = (std::min(share, 1.0) * ranks_ - 1) / std::max(ranks_ - 1, 1.0);
+    seconds_ += seconds * (1 + std::max(others, 0.0) * (crowd_ - 1));
   }
 
+  double ranks_;
   double crowd_;
   double seconds_ = 0;
 };
@@ -87,6 +89,15 @@ Families FamiliesOf(Algorithm algorithm) {
 }
 
 }  // namespace
+
+LinkModel NetworkModelFor(double round_trip) {
+  // Ignoring the shorter ones keeps noise from changing the choices of a job in one data centre.
+  constexpr double kFarRoundTrip = 500e-6;
+  // Far apart, TCP's window limits a flow, and it starts small after every pause.
+  constexpr double kWindow = 128 << 10;
+  if (round_trip < kFarRoundTrip) return kNetworkModel;
+  return {round_trip / 2, kNetworkModel.per_message, round_trip / kWindow};
+}
 
 std::vector<Algorithm> Candidates(const Request& request, const Topology& topology) {
   const bool several = topology.servers().size() > 1;
@@ -131,7 +142,7 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   const LinkModel& inside = machine.inside;
   const LinkModel& outside = machine.outside;
   const LinkModel& any = servers > 1 ? outside : inside;
-  Estimate estimate(machine.ranks_per_core);
+  Estimate estimate(ranks, machine.ranks_per_core);
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
     const double tiles = std::max(1.0, size / kTypicalTile);

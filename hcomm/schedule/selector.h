@@ -17,7 +17,10 @@ struct LinkModel {
 };
 
 inline constexpr LinkModel kSharedMemoryModel = {0.15e-6, 0.05e-6, 0.05e-9};
-inline constexpr LinkModel kNetworkModel = {10e-6, 2.5e-6, 0.2e-9};
+inline constexpr LinkModel kNetworkModel = {10e-6, 4e-6, 0.2e-9};
+
+// kNetworkModel, unless a measured round trip shows that the servers are far apart.
+LinkModel NetworkModelFor(double round_trip);
 
 struct Machine {
   LinkModel inside = kSharedMemoryModel;

@@ -1,8 +1,8 @@
 #include "transport/net/socket.h"
 
+#include <linux/tcp.h>
 #include <netdb.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -136,6 +136,14 @@ std::string PeerIpOf(const Fd& socket) {
   RawAddress raw;
   if (getpeername(socket.get(), raw.get(), &raw.length) != 0) return {};
   return std::string(absl::StripPrefix(FromRaw(raw).ip, "::ffff:"));
+}
+
+Duration RoundTripOf(const Fd& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof(info);
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  // The minimum is all ones before the first sample, when the average is zero.
+  return std::chrono::microseconds(std::min(info.tcpi_min_rtt, info.tcpi_rtt));
 }
 
 ucred PeerCredentials(const Fd& socket) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "transport/net/fd.h"
 
@@ -60,6 +61,8 @@ Fd Accept(const Fd& listener);
 
 Address LocalAddressOf(const Fd& socket);
 std::string PeerIpOf(const Fd& socket);
+// The shortest that the kernel has seen on a TCP connection; zero for any other socket.
+Duration RoundTripOf(const Fd& socket);
 bool PeerIsThisUser(const Fd& socket);
 ucred PeerCredentials(const Fd& socket);
 

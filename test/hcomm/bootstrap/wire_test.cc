@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/hash.h"
+#include "hcomm/bootstrap/identity.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
 #include "hcomm/bootstrap/rendezvous_client.h"
 #include "hcomm/bootstrap/rendezvous_server.h"
@@ -107,6 +108,24 @@ TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
   }
   EXPECT_GT(rosters, 20);
   EXPECT_GT(failures, 10);
+}
+
+TEST(Wire, TheRosterGivesTheRoundTripToOtherHosts) {
+  for (const std::string& host : {HostId(), std::string("elsewhere")}) {
+    std::vector<Fd> listeners;
+    listeners.push_back(Listen({.ip = "127.0.0.1"}).value());
+    Dialer dialer(LocalAddressOf(listeners[0]), {.lane = Hello::kRendezvous});
+    ServeRendezvous(1, std::move(listeners), {}, std::chrono::milliseconds(kPatienceMs));
+    Fd socket;
+    while (!socket) socket = dialer.Poll().value();
+    wire::Rendezvous message;
+    message.mutable_join()->set_size(1);
+    message.mutable_join()->mutable_member()->set_host_id(host);
+    Send(socket, Frame(message.SerializeAsString()));
+    while (!message.has_roster()) ASSERT_TRUE(ReceiveMessage(socket, message));
+    EXPECT_EQ(message.roster().round_trip_us() > 0, host != HostId());
+    EndRendezvous(1);
+  }
 }
 
 void AnswerBadly(const Fd& listener, std::mt19937& random) {

@@ -303,6 +303,25 @@ TEST(Selector, ObeysForcedFamilies) {
   }
 }
 
+TEST(Selector, TakesANamedAlgorithmUnlessItIsRuledOut) {
+  const Topology four = Topology::Even(16, 4);
+  for (const Algorithm algorithm : AlgorithmsFor(kAllReduce)) {
+    EXPECT_EQ(Select({kAllReduce, 1 << 20, {.exact = algorithm}}, four, {}), algorithm);
+  }
+  EXPECT_NE(Select({kAllGather, 8, {.exact = kTree}}, four, {}), kTree);
+  EXPECT_NE(Select({.forced = {.exact = kRing}, .rank_order = true}, four, {}), kRing);
+}
+
+TEST(Selector, BetweenFarServersTakesOneHopOrSendsTheMinimum) {
+  const auto select = [](uint64_t bytes, double round_trip) {
+    return Select({kAllReduce, bytes}, Topology::Even(64, 16),
+                  {.outside = NetworkModelFor(round_trip)});
+  };
+  EXPECT_EQ(select(8, 100e-6), kTreeDoubling);
+  EXPECT_EQ(select(8, 4e-3), kTree);
+  EXPECT_EQ(select(64 << 10, 4e-3), kMeshMesh);
+}
+
 TEST(Selector, NoRankCarriesALargeBroadcastOrReduceForAll) {
   for (const Topology& topology : SomeTopologies()) {
     for (const Collective collective : {kBroadcast, kReduce, kAllReduce}) {
