@@ -37,7 +37,7 @@ class Estimate {
   void Rounds(const LinkModel& link, bool ring, double ranks, double bytes, double rounds = 1) {
     const double tiles = std::max(1.0, bytes / rounds / ranks / kTypicalTile);
     Phase(link, tiles * rounds * (ring ? ranks - 1 : 1), 2 * tiles * rounds * (ranks - 1),
-          2 * bytes * (ranks - 1) / ranks);
+          2 * bytes * (ranks - 1) / ranks * (ring || ranks <= 2 ? 1 : link.many_flows));
   }
 
   // A leader hears from, or tells, each of `ranks`, who are `share` of the job.
@@ -93,7 +93,7 @@ Families FamiliesOf(Algorithm algorithm) {
 LinkModel NetworkModelFor(double round_trip) {
   // Ignoring the shorter ones keeps noise from changing the choices of a job in one data centre.
   constexpr double kFarRoundTrip = 500e-6;
-  // Far apart, TCP's window limits a flow, and it starts small after every pause.
+  // Far apart, TCP's window limits each flow by itself, and it starts small after every pause.
   constexpr double kWindow = 128 << 10;
   if (round_trip < kFarRoundTrip) return kNetworkModel;
   return {round_trip / 2, kNetworkModel.per_message, round_trip / kWindow};
