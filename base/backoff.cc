@@ -27,7 +27,8 @@ constexpr Duration kPollSocketsFor = 300us;
 constexpr size_t kMostSockets = 16;
 
 // A yield to a busy stranger gives away a whole time slice, whereas a sleeper preempts it on
-// waking. So a thread whose yields keep coming back late sleeps instead, for longer each time.
+// waking. And where a hypervisor has put the peer on the same core, only sleeping lets the peer
+// run. So a thread whose yields keep coming back late sleeps instead, for longer each time.
 class YieldRecord {
  public:
   bool avoids(Clock::time_point now) const { return now < avoid_until_; }
@@ -73,7 +74,8 @@ void Backoff::WakeOn(int socket, int16_t events) {
 
 void Backoff::Rest() {
   const Clock::time_point now = Clock::now();
-  if (resting_since_ == Clock::time_point()) resting_since_ = now;
+  const bool first = resting_since_ == Clock::time_point();
+  if (first) resting_since_ = now;
   const Duration waited = now - resting_since_;
   const int crowd = crowded() ? std::max(ranks_per_core_.load(std::memory_order_relaxed), 1) : 1;
   Waiter& waiter = PerThread<Waiter>();
@@ -86,7 +88,9 @@ void Backoff::Rest() {
   } else {
     sched_yield();
     const Clock::time_point back = Clock::now();
-    waiter.yields.Add(back - now > kLateYield * std::max(crowd / 4, 1), back);
+    const bool late = back - now > kLateYield * std::max(crowd / 4, 1);
+    // The thousands of prompt yields in one time slice must not drown the late one that ends it.
+    if (late || first || crowded()) waiter.yields.Add(late, back);
   }
   waiter.sockets.clear();
 }

@@ -11,9 +11,9 @@ namespace hcclx {
 
 // In seconds.
 struct LinkModel {
-  double latency;      // From a send until the peer can see it.
-  double per_message;  // A rank's own time to send or to receive one.
-  double per_byte;     // Likewise.
+  double latency;         // From a send until the peer can see it.
+  double per_message;     // A rank's own time to send or to receive one.
+  double per_byte;        // Likewise.
   double many_flows = 1;  // A byte costs this much more if the rank has several peers at once.
 };
 
