@@ -100,7 +100,7 @@ def table(card: str, results: dict[str, dict[str, float]]) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hcclx", type=Path, default=Path("build/bin/hcclx"))
     parser.add_argument("--device", type=torch.device, default="cuda", help="cpu: a dry run")
@@ -119,10 +119,12 @@ def main() -> None:
     for label, times in report["microseconds"].items():
         times["threads"] = time_c_interface(options.hcclx, SIZES[label], "--threads")
         times["processes"] = time_c_interface(options.hcclx, SIZES[label])
-    print(table(report["card"], report["microseconds"]))
+    text = table(report["card"], report["microseconds"])
+    print(text)
     if options.json:
         options.json.write_text(json.dumps({"version": 1} | report, indent=1) + "\n")
+    return int("MISSED" in text)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -64,7 +64,9 @@ absl::StatusOr<void*> Allocate(size_t bytes, GpuSpace space) {
 
 absl::Status Free(void* pointer) {
   HCCLX_ACL_REQUIRE(pointer);
-  return GpuFree(pointer) ? absl::OkStatus() : ArenaFree(pointer);
+  if (!GpuFree(pointer)) return ArenaFree(pointer);
+  CollectGpuMemory();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Gpu::Room> FreeRoom() {

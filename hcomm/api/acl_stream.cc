@@ -69,7 +69,7 @@ aclError aclrtStreamQuery(aclrtStream handle, aclrtStreamStatus* status) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(status);
     HCCLX_ASSIGN_OR_RETURN(Stream* const stream, ResolveStream(handle));
-    stream->Nudge();
+    stream->Prod();
     *status = stream->idle() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
     return absl::OkStatus();
   });

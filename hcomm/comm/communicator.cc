@@ -20,6 +20,8 @@ constexpr Duration kDrainPatience = std::chrono::seconds(2);
 // A running call notices a failure at its next poll. Only one behind a stalled task takes longer,
 // and that has touched no buffer.
 constexpr Duration kNoticeWithin = std::chrono::milliseconds(500);
+// Ranks destroy a communicator at about the same time, and only then close each other's slots.
+constexpr Duration kPeersCloseWithin = std::chrono::milliseconds(200);
 
 struct Shape {
   Collective collective;
@@ -304,9 +306,11 @@ absl::Status Communicator::Resume() {
 
 void Communicator::Close() {
   std::unique_lock lock(lock_);
-  const std::shared_ptr<Fabric> fabric = std::move(fabric_);
+  std::shared_ptr<Fabric> fabric = std::move(fabric_);
   lock.unlock();
   if (fabric) Retire(fabric);
+  fabric.reset();
+  if (binding_.gpu() != nullptr) CollectGpuMemory(kPeersCloseWithin);
 }
 
 }  // namespace hcclx

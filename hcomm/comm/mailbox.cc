@@ -122,7 +122,7 @@ Progress Mailbox::Stop(Transfer& transfer, Obstacle::Kind kind) {
 void Mailbox::Abandon() {
   const std::lock_guard lock(lock_);
   broken_ = true;
-  RecallLoans(link_, After(kRecallLoansWithin));
+  RecallLoans(link_, RecallDeadline(gpu_));
 }
 
 bool Mailbox::Probe(uint32_t tag) {

@@ -72,7 +72,7 @@ bool Executor::Settle() {
 void Executor::Abandon() {
   // No peer may start to borrow while another is being waited for.
   for (const Place& peer : job_->plan->peers) peer.link->Abort();
-  const Deadline deadline = After(kRecallLoansWithin);
+  const Deadline deadline = RecallDeadline(gpu_);
   for (const Place& peer : job_->plan->peers) RecallLoans(*peer.link, deadline);
 }
 

@@ -85,8 +85,11 @@ inline const Message* PeekBriefly(Link& link, const Signature& expected, std::sp
 // A loan ends in a wait for the peer, which would stop a rank that only sends from running ahead.
 inline constexpr size_t kSmallestOneWayLoan = 2 << 10;
 
-// A borrower holds a loan for one tile, so only one that is stopped takes longer.
-inline constexpr Duration kRecallLoansWithin = std::chrono::seconds(2);
+// A borrower holds a loan for one tile, so only one that is stopped takes longer. On a card the
+// tile may queue behind the program's kernels.
+inline Deadline RecallDeadline(const GpuSteps* gpu) {
+  return After(std::chrono::seconds(gpu == nullptr ? 2 : 60));
+}
 void RecallLoans(Link& link, Deadline deadline);
 
 class Executor {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -36,31 +37,36 @@ inline c10::Device DeviceOf(at::TensorList inputs, at::TensorList outputs) {
 inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeout) {
   const auto event = std::make_shared<c10::Event>(device.type());
   event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  return [event, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
+  return [device, event, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
     // An idle stream takes microseconds to reach the event, and being tried again takes a sleep.
     constexpr std::chrono::microseconds kLookFor{20};
-    for (const Clock::time_point end = Clock::now() + kLookFor; Clock::now() < end;) {
+    const c10::DeviceGuard guard(device);  // Or a new thread would make a context on GPU 0.
+    const Clock::time_point start = Clock::now();
+    do {
       if (event->query()) return Outcome::kFinished;
-    }
+    } while (Clock::now() < start + kLookFor);
     HcclResult error = HCCL_SUCCESS;
     Check(api.HcclGetCommAsyncError(comm, &error));
     Check(error);
-    if (Clock::now() < deadline) return Outcome::kNotYet;
+    if (start < deadline) return Outcome::kNotYet;
     // Later operations must not take this one's place in the order.
     api.HcclxCommAbort(comm);
     Fail("the CUDA stream did not reach the operation within the group's timeout");
   };
 }
 
-// Runs tensor code to its end. On a card that is on a stream of its own, so as not to queue behind
-// what the program has launched since.
+// A stream on which nothing queues behind what the program has launched since the call.
+inline c10::Stream SideStream(c10::Device card) {
+  return c10::impl::VirtualGuardImpl(card.type())
+      .getStreamFromGlobalPool(card, /*isHighPriority=*/true);
+}
+
+// Runs tensor code to its end.
 inline void ComputeOn(c10::Device device, const std::function<void()>& function) {
   if (!device.is_cuda()) return function();
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type())
-                                 .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
-  const c10::StreamGuard guard(stream);
+  const c10::StreamGuard guard(SideStream(device));
   function();
-  stream.synchronize();
+  guard.current_stream().synchronize();
 }
 
 }  // namespace hcclx::pytorch

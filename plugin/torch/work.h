@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "base/lifetime.h"
+#include "plugin/torch/card.h"
 #include "plugin/torch/lane.h"
 
 namespace hcclx::pytorch {
@@ -124,6 +125,9 @@ class Work final : public c10d::Work {
     void Keep() {
       if (kept.exchange(true)) return;
       if (operation->error) return future->setError(operation->error);
+      // The future makes its callbacks wait for the current stream.
+      c10::OptionalStreamGuard guard;
+      if (!result->cards.empty()) guard.reset_stream(SideStream(result->cards[0]));
       future->markCompleted(c10::IValue(result->tensors));
     }
 

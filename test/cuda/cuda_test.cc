@@ -270,6 +270,22 @@ TEST(Memory, WhatPeersHadOpenGoesBackToTheDriver) {
   });
 }
 
+TEST(Memory, ItDoesSoEvenIfThePeerNeverFreesAnything) {
+  RunJob(CardJob(2, kProcesses), [](Rank& rank) {
+    constexpr size_t kSize = 16 * kMiB;
+    std::byte* const kept = Allocate(kSize);
+    const size_t before = Available();
+    for (int turn = 0; turn < 20; ++turn) {
+      std::byte* const data = rank.id == 0 ? Allocate(kSize) : kept;
+      EXPECT_OK(HcclBroadcast(data, kSize, HCCL_DATA_TYPE_INT8, 0, rank.comm, rank.stream));
+      rank.Synchronize();
+      EXPECT_OK(rank.id == 0 ? aclrtFree(data) : 0);
+    }
+    EXPECT_TRUE(rank.id == 1 || Available() + 10 * kSize > before);
+    rank.Meet();
+  });
+}
+
 TEST(Faults, ALostRankIsNamedAndHoldsNeitherTheCardNorItsMemory) {
   RunJob(CardJob(3, kProcesses), [](Rank& rank) {
     const size_t before = Available();
@@ -337,6 +353,34 @@ TEST(Faults, AKernelThatFaultsFailsEveryRankWithItsCause) {
     EXPECT_NE(text.find("CUDA cannot finish"), std::string::npos) << text;
     EXPECT_TRUE(rank.id == 2 || text.find("rank 2 (") != std::string::npos) << text;
   });
+}
+
+TEST(Faults, ACardThatRunsNothingBlocksNoQueryAndTimesOutForGood) {
+  NEEDS_SIMULATOR("stall a card");
+  RunJob(Alone({{"HCCL_EXEC_TIMEOUT", "1"}}), [](Rank& rank) {
+    std::byte* const memory = Allocate(100);
+    setenv("SIMULATED_BUSY", "1", 1);
+    EXPECT_OK(aclrtMemsetAsync(memory, 100, 1, 100, rank.stream));
+    aclrtStreamStatus status = ACL_STREAM_STATUS_COMPLETE;
+    EXPECT_OK(aclrtStreamQuery(rank.stream, &status));
+    EXPECT_EQ(status, ACL_STREAM_STATUS_NOT_READY);
+    EXPECT_TRUE(Refused(aclrtSynchronizeStream(rank.stream), ACL_ERROR_RT_TASK_TIMEOUT, "GPU 0"));
+    setenv("SIMULATED_BUSY", "0", 1);
+    EXPECT_TRUE(Refused(aclrtMemset(memory, 100, 2, 100), ACL_ERROR_RT_TASK_TIMEOUT, "may still"));
+  });
+}
+
+TEST(Cards, OneFillsAnothersMemory) {
+  for (const char* apart : {"0", "1"}) {
+    RunJob(Alone({{"SIMULATED_NO_PEERS", apart}}), [](Rank& rank) {
+      constexpr size_t kSize = 5 * kMiB + 1;
+      std::byte* const memory = Allocate(kSize);
+      EXPECT_OK(aclrtSetDevice(1));
+      EXPECT_OK(aclrtMemset(memory, kSize, 7, kSize));
+      EXPECT_TRUE(Read(memory, kSize) == Bytes(kSize, std::byte{7}));
+      EXPECT_OK(aclrtSetDevice(static_cast<int32_t>(rank.id)));
+    });
+  }
 }
 
 TEST(Cards, WithoutPeerAccessThreadsAndTcpWorkAndProcessesAreToldWhatToSet) {

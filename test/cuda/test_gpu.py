@@ -24,14 +24,21 @@ def test_suite(spawn, build_dir, gpu, program):
     assert status == 0, output
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
-@pytest.mark.parametrize("data_type", ["int8", "bfp16", "fp32", "int64"])
-def test_compute_sanitizer_finds_nothing(spawn, hcclx, gpu, tool, data_type):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("compute-sanitizer is not on PATH")
-    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
-    status, output = finish(spawn([*sanitizer, hcclx, *BENCH, "--threads", "-d", data_type], gpu))
+def check_sanitized(spawn, gpu, tool, *command):
+    assert shutil.which("compute-sanitizer"), "put the toolkit's compute-sanitizer on PATH"
+    options = [f"--tool={tool}", "--target-processes=all", "--error-exitcode=9"]
+    status, output = finish(spawn(["compute-sanitizer", *options, *command], gpu))
     assert status == 0 and "ERROR SUMMARY: 0 errors" in output, output
+
+
+def test_memcheck_finds_nothing(spawn, build_dir, gpu):
+    # Foreign buffers end where their allocation does, so an overrun shows.
+    tests = "--gtest_filter=Kernels.*:Memory.ForeignPointersWork"
+    check_sanitized(spawn, gpu, "memcheck", build_dir / "bin" / "cuda_test", tests)
+
+
+def test_initcheck_finds_nothing(spawn, hcclx, gpu):
+    check_sanitized(spawn, gpu, "initcheck", hcclx, *BENCH, "--threads", "-d", "fp16")
 
 
 @pytest.mark.parametrize("ranks", [[], ["--threads"]], ids=["processes", "threads"])

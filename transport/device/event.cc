@@ -11,10 +11,10 @@ struct EventMark {
   enum class Stage : uint8_t { kUnrecorded, kQueued, kReached, kDropped };
 
   // Polls the recording stream once, so that a waiter needs no other thread.
-  Progress Nudge() const {
+  Progress Nudge(Progress (Stream::*poll)() = &Stream::Nudge) const {
     if (stage != Stage::kQueued) return Progress::kBlocked;
     const std::shared_ptr<Stream> source = stream.lock();
-    return source ? source->Nudge() : Progress::kBlocked;
+    return source ? (*source.*poll)() : Progress::kBlocked;
   }
 
   std::atomic<Stage> stage{Stage::kUnrecorded};
@@ -153,7 +153,7 @@ std::shared_ptr<EventMark> Event::Latest() {
 absl::StatusOr<bool> Event::IsComplete() {
   const std::shared_ptr<EventMark> mark = Latest();
   if (!mark) return kind_ == Kind::kEx;
-  while (mark->Nudge() == Progress::kDone) {
+  while (mark->Nudge(&Stream::Prod) == Progress::kDone) {
   }
   const Stage stage = mark->stage;
   if (stage == Stage::kDropped) return mark->failure;

@@ -51,7 +51,8 @@ class Gpu {
   virtual void Free(std::byte* allocation, bool pinned) = 0;
   virtual absl::StatusOr<IpcHandle> Export(std::byte* allocation) = 0;
   virtual absl::StatusOr<std::byte*> Import(const IpcHandle& handle) = 0;
-  virtual void Close(std::byte* imported) = 0;
+  // False if it stays open, as it does on a card that has failed.
+  virtual bool Close(std::byte* imported) = 0;
 };
 
 // These fail with the cause if the build has no CUDA, or the machine no driver or no card.

@@ -41,53 +41,56 @@ void GpuImports::CloseAllFreed() {
     if (std::shared_ptr<GpuImports> imports = weak.lock()) live.push_back(std::move(imports));
   }
   lock.unlock();
-  for (const std::shared_ptr<GpuImports>& imports : live) imports->CloseFreed();
+  for (const std::shared_ptr<GpuImports>& imports : live) {
+    const std::lock_guard own(imports->mutex_);
+    imports->CloseFreed();
+  }
 }
 
 GpuImports::~GpuImports() {
-  // Closing the descriptor would not unlock while a forked child has a copy.
-  for (const auto& [id, opened] : opened_) {
-    gpu_.Close(opened.base);
-    Lock(opened.record, F_UNLCK);
-  }
-  close(arena_);
+  opened_.clear();
+  if (!keeps_locks_) close(arena_);
 }
 
-absl::StatusOr<std::byte*> GpuImports::AddressOf(const SharedPlace& place, size_t bytes) {
+absl::StatusOr<std::shared_ptr<std::byte>> GpuImports::Open(const SharedPlace& place,
+                                                            size_t bytes) {
   const std::lock_guard lock(mutex_);
-  HCCLX_ASSIGN_OR_RETURN(const Opened* opened, Open(place));
-  if (opened == nullptr) return nullptr;
-  if (place.offset > opened->bytes || bytes > opened->bytes - place.offset) {
+  if (!opened_.contains(place.id)) HCCLX_RETURN_IF_ERROR(OpenBlock(place));
+  const auto found = opened_.find(place.id);
+  if (found == opened_.end()) return nullptr;
+  const Opened& block = found->second;
+  if (place.offset > block.bytes || bytes > block.bytes - place.offset) {
     return Error(HCCL_E_MEMORY, "the peer lent memory that it does not have");
   }
-  return opened->base + place.offset;
+  return std::shared_ptr<std::byte>(block.base, block.base.get() + place.offset);
 }
 
-absl::StatusOr<const GpuImports::Opened*> GpuImports::Open(const SharedPlace& place) {
-  if (const auto found = opened_.find(place.id); found != opened_.end()) return &found->second;
+absl::Status GpuImports::OpenBlock(const SharedPlace& place) {
+  CloseFreed();
   // The first look keeps us from unlocking a record that a newer block has taken over.
-  if (Read(place.record).id != place.id) return nullptr;
+  if (Read(place.record).id != place.id) return absl::OkStatus();
   if (!Lock(place.record, F_RDLCK)) return SystemError("cannot lock the peer's shared memory");
   const ExportRecord record = Read(place.record);
   const absl::StatusOr<std::byte*> base =
       record.id == place.id ? gpu_.Import(record.handle) : nullptr;
-  if (base.value_or(nullptr) != nullptr) {
-    return &(opened_[place.id] = {place.record, *base, record.bytes});
+  if (base.value_or(nullptr) == nullptr) {
+    Lock(place.record, F_UNLCK);
+    return base.status();
   }
-  Lock(place.record, F_UNLCK);
-  if (!base.ok()) return base.status();
-  return nullptr;
+  const auto close = [this, record = place.record](std::byte* imported) {
+    if (gpu_.Close(imported)) {
+      Lock(record, F_UNLCK);
+    } else {
+      keeps_locks_ = true;
+    }
+  };
+  opened_[place.id] = {place.record, record.bytes, {*base, close}};
+  return absl::OkStatus();
 }
 
 void GpuImports::CloseFreed() {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(opened_, [&](const auto& entry) {
-    const auto& [id, opened] = entry;
-    if (Read(opened.record).id == id) return false;
-    gpu_.Close(opened.base);
-    Lock(opened.record, F_UNLCK);
-    return true;
-  });
+  std::erase_if(opened_,
+                [&](const auto& entry) { return Read(entry.second.record).id != entry.first; });
 }
 
 ExportRecord GpuImports::Read(uint64_t record) const {

@@ -2,6 +2,7 @@
 // block stays open until its owner frees it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -25,24 +26,24 @@ class GpuImports {
   GpuImports(const GpuImports&) = delete;
   GpuImports& operator=(const GpuImports&) = delete;
 
-  // Null if the owner has freed the block.
-  absl::StatusOr<std::byte*> AddressOf(const SharedPlace& place, size_t bytes);
-
-  void CloseFreed();
+  // Keeps its block open, and must not outlive this. Null if the owner has freed the block.
+  absl::StatusOr<std::shared_ptr<std::byte>> Open(const SharedPlace& place, size_t bytes);
 
  private:
   struct Opened {
     uint64_t record;
-    std::byte* base;
     uint64_t bytes;
+    std::shared_ptr<std::byte> base;
   };
 
-  absl::StatusOr<const Opened*> Open(const SharedPlace& place);
+  absl::Status OpenBlock(const SharedPlace& place);
+  void CloseFreed();
   ExportRecord Read(uint64_t record) const;
   bool Lock(uint64_t record, int16_t type) const;
 
   const int arena_;
   Gpu& gpu_;
+  std::atomic<bool> keeps_locks_{false};  // Until the process ends: a block would not close.
   std::mutex mutex_;
   std::map<uint64_t, Opened> opened_;  // By id.
 };

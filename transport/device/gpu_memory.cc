@@ -86,10 +86,7 @@ class Blocks {
     block->free.Give(block->live.extract(data).mapped());
     if (!block->live.empty()) return true;
     // A peer locks and then reads the id. We clear the id and then look for locks.
-    if (block->record != nullptr) {
-      std::atomic_ref(block->record->id).store(0);
-      ++shared_freed_;
-    }
+    if (block->record != nullptr) std::atomic_ref(block->record->id).store(0);
     freed_.push_back(std::move(in_use_.extract(block->base).mapped()));
     return true;
   }
@@ -122,8 +119,6 @@ class Blocks {
                        static_cast<uint64_t>(static_cast<const std::byte*>(data) - block->base)};
   }
 
-  uint64_t shared_freed() const { return shared_freed_; }
-
  private:
   Block* Holding(const void* data, size_t bytes) {
     const auto after = in_use_.upper_bound(static_cast<const std::byte*>(data));
@@ -137,14 +132,7 @@ class Blocks {
   std::map<const std::byte*, Block> in_use_;  // By base.
   std::vector<Block> freed_;
   uint64_t last_id_ = 0;
-  std::atomic<uint64_t> shared_freed_{0};
 };
-
-// False if peers still hold some of this process's freed memory.
-bool Collect() {
-  GpuImports::CloseAllFreed();
-  return Blocks::Get().ReturnFreed();
-}
 
 }  // namespace
 
@@ -152,27 +140,26 @@ absl::StatusOr<void*> GpuAllocate(Gpu& gpu, size_t bytes, GpuSpace space) {
   // No card is this large, and rounding up must not wrap.
   bytes = RoundUp(std::min<size_t>(bytes, size_t{1} << 60), kAlignment);
   if (void* data = Blocks::Get().TakeFromExisting(gpu, bytes, space)) return data;
-  const Deadline deadline = After(kAwaitPeers);
+  absl::StatusOr<void*> data = Blocks::Get().TakeFromNew(gpu, bytes, space);
+  if (data.ok()) return data;
+  CollectGpuMemory(kAwaitPeers);
+  return Blocks::Get().TakeFromNew(gpu, bytes, space);
+}
+
+bool GpuFree(void* data) { return Blocks::Get().Free(data); }
+
+void CollectGpuMemory(Duration patience) {
+  const Deadline deadline = After(patience);
   for (Backoff backoff;; backoff.Pause()) {
-    const bool last_try = Collect() || Clock::now() >= deadline;
-    absl::StatusOr<void*> data = Blocks::Get().TakeFromNew(gpu, bytes, space);
-    if (data.ok() || last_try) return data;
+    const bool last = Blocks::Get().ReturnFreed() || Clock::now() >= deadline;
+    GpuImports::CloseAllFreed();
+    if (last) return;
   }
 }
-
-bool GpuFree(void* data) {
-  if (!Blocks::Get().Free(data)) return false;
-  Collect();
-  return true;
-}
-
-void CollectGpuMemory() { Collect(); }
 
 absl::StatusOr<SharedPlace> ShareGpuMemory(const void* data, size_t bytes) {
   return Blocks::Get().Share(data, bytes);
 }
-
-uint64_t SharedBlocksFreed() { return Blocks::Get().shared_freed(); }
 
 absl::Status GpuBuffer::Fit(Gpu& gpu, size_t bytes, GpuSpace space) {
   if (bytes <= bytes_) return absl::OkStatus();

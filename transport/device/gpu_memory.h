@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "base/clock.h"
 #include "transport/device/gpu.h"
 
 namespace hcclx {
@@ -14,12 +15,13 @@ enum class GpuSpace : bool { kCard, kPinned };
 // Aligned to at least 256 bytes. Fails with ACL_ERROR_RT_MEMORY_ALLOCATION.
 absl::StatusOr<void*> GpuAllocate(Gpu& gpu, size_t bytes, GpuSpace space);
 
-// False if GpuAllocate did not return this. CUDA forbids freeing memory that another process has
-// open, so such memory goes back to the driver later, once they have all closed it.
+// False if GpuAllocate did not return this. The driver gets the memory at a CollectGpuMemory when
+// no other process has it open, as CUDA requires.
 bool GpuFree(void* data);
 
-// Gives the driver what this process no longer needs: peers' freed memory, and its own.
-void CollectGpuMemory();
+// Gives the driver what this process no longer needs: peers' freed memory, and its own, for whose
+// closing it waits up to `patience`. That waits for all work on the card, so calls avoid it.
+void CollectGpuMemory(Duration patience = {});
 
 // What a block of card memory looks like in its owner's arena. A process that has the block open
 // holds a read lock on the record's first byte, which the kernel drops if that process dies.
@@ -37,9 +39,6 @@ struct SharedPlace {
 
 // No place for memory that is not ours: its owner could free it while a peer has it open.
 absl::StatusOr<SharedPlace> ShareGpuMemory(const void* data, size_t bytes);
-
-// Grows whenever a shared block is freed.
-uint64_t SharedBlocksFreed();
 
 // Working memory that grows, and loses its contents when it does.
 class GpuBuffer {

@@ -77,6 +77,13 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // Polls the first task once, unless another thread is doing so.
   Progress Nudge() { return Drive(/*on_worker=*/false); }
 
+  // For a caller that must not block. On a card a poll waits for the card, so the worker makes it.
+  Progress Prod() {
+    if (gpu_ == nullptr) return Nudge();
+    if (!idle()) WakeWorker();
+    return Progress::kBlocked;
+  }
+
   // Runs tasks until those up to `position` are done. False if the deadline came first.
   bool WaitFor(uint64_t position, Deadline deadline) {
     // Waiting for what is already done attends to nothing that is queued behind it.

@@ -51,25 +51,29 @@ class GpuDmaLink final : public RingLink {
     if (cell == nullptr) return nullptr;
     Places places;
     std::memcpy(&places, cell->data.data(), sizeof(places));
-    if (std::exchange(peer_freed_, places.freed) != places.freed && imports_) {
-      imports_->CloseFreed();
-    }
     message_ = {.signature = cell->signature,
                 .bytes = cell->bytes,
-                .data = AddressOf(places.data, cell->bytes),
-                .reply = AddressOf(places.reply, cell->bytes),
+                .data = AddressOf(places.data, cell->bytes, open_data_),
+                .reply = AddressOf(places.reply, cell->bytes, open_reply_),
                 .on_loan = places.data.id != 0};
     return failed() ? nullptr : &message_;
   }
 
-  bool Release(bool /*replied*/) override { return ReleaseCell(); }
+  bool Release(bool /*replied*/) override {
+    open_data_ = open_reply_ = nullptr;
+    return ReleaseCell();
+  }
+
+  bool Abort() override {
+    open_data_ = open_reply_ = nullptr;
+    return RingLink::Abort();
+  }
 
  private:
   // A cell's contents.
   struct Places {
     SharedPlace data;
     SharedPlace reply;
-    uint64_t freed = 0;  // The sender's SharedBlocksFreed.
   };
   static_assert(sizeof(Places) <= kInlineBytes);
 
@@ -84,8 +88,7 @@ class GpuDmaLink final : public RingLink {
     return reserved_->place;
   }
 
-  void Publish(const Signature& signature, size_t bytes, Places places) {
-    places.freed = SharedBlocksFreed();
+  void Publish(const Signature& signature, size_t bytes, const Places& places) {
     std::memcpy(next_cell().data.data(), &places, sizeof(places));
     PublishCell(next_cell(), signature, bytes, Payload::kInline);
     if (places.data.id != 0) last_loan_ = sent_;
@@ -100,25 +103,25 @@ class GpuDmaLink final : public RingLink {
     return Check(place.status()) ? *place : SharedPlace();
   }
 
-  std::byte* AddressOf(const SharedPlace& place, size_t bytes) {
+  std::byte* AddressOf(const SharedPlace& place, size_t bytes, std::shared_ptr<std::byte>& open) {
     if (place.id == 0) return nullptr;
     if (handshake_.peer_arena() == nullptr) {
       return reinterpret_cast<std::byte*>(place.offset);  // NOLINT(performance-no-int-to-ptr)
     }
-    const absl::StatusOr<std::byte*> address = Import(place, bytes);
+    const absl::StatusOr<std::shared_ptr<std::byte>> address = Import(place, bytes);
     // A peer that has given up may free what it lent. Borrow then refuses the message.
     if (theirs_->aborted.load()) return nullptr;
     if (!Check(address.status())) return nullptr;
     if (*address == nullptr) Check(Error(HCCL_E_MEMORY, "the peer freed a buffer during the call"));
-    return *address;
+    return (open = *address).get();
   }
 
-  absl::StatusOr<std::byte*> Import(const SharedPlace& place, size_t bytes) {
+  absl::StatusOr<std::shared_ptr<std::byte>> Import(const SharedPlace& place, size_t bytes) {
     if (!imports_) {
       HCCLX_ASSIGN_OR_RETURN(imports_,
                              GpuImports::Of(peer_process_, handshake_.peer_arena()->fd(), gpu_));
     }
-    return imports_->AddressOf(place, bytes);
+    return imports_->Open(place, bytes);
   }
 
   Gpu& gpu_;
@@ -126,7 +129,8 @@ class GpuDmaLink final : public RingLink {
   std::array<Slot, kSlotDepth> slots_;
   Slot* reserved_ = nullptr;
   std::shared_ptr<GpuImports> imports_;
-  uint64_t peer_freed_ = 0;
+  // The current message's blocks stay open even if a peer that has given up frees them.
+  std::shared_ptr<std::byte> open_data_, open_reply_;
 };
 
 }  // namespace

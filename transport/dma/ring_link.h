@@ -36,7 +36,7 @@ class RingLink : public Link {
   bool Settle(uint64_t mark) final { return Released(mark); }
   bool queues() const final { return false; }
 
-  bool Abort() final {
+  bool Abort() override {
     if (mine_ == nullptr) return true;
     mine_->borrowing.store(false);
     mine_->aborted.store(true);

@@ -4,6 +4,7 @@
 //   SIMULATED_GPUS=N        cards, each with 8 GiB (default 2)
 //   SIMULATED_NO_PEERS=1    no card reaches another's memory
 //   SIMULATED_FAULT=1       kernels fault
+//   SIMULATED_BUSY=1        no work runs
 #include <cuda.h>
 #include <unistd.h>
 
@@ -182,7 +183,7 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned /*flags*/, int /*
 CUresult cuStreamQuery(CUstream stream) {
   NEED(Ready(stream));
   stream->asked = !stream->asked && !stream->work.empty();
-  if (stream->asked) return CUDA_ERROR_NOT_READY;
+  if (stream->asked || Setting("SIMULATED_BUSY", 0) != 0) return CUDA_ERROR_NOT_READY;
   stream->Finish();
   return Ready();
 }
@@ -252,7 +253,9 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
   NEED(Ready(stream));
-  if (!Find(to)) return CUDA_ERROR_INVALID_VALUE;
+  if (AsKernelSees(*current, std::bit_cast<void*>(to), bytes) == nullptr) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   stream->work.emplace_back([=] { std::memset(ContentsOf(to, bytes), value, bytes); });
   return CUDA_SUCCESS;
 }
@@ -270,6 +273,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
     } else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
       *static_cast<int*>(values[i]) = found->ordinal;
     } else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+      if (AsKernelSees(*current, std::bit_cast<void*>(address), 0) == nullptr) {
+        return CUDA_ERROR_INVALID_VALUE;
+      }
       *static_cast<CUdeviceptr*>(values[i]) = address;
     } else {
       return CUDA_ERROR_NOT_SUPPORTED;

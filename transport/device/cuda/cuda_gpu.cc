@@ -1,6 +1,7 @@
 // A Gpu on the driver's primary context, which the CUDA runtime and PyTorch use too.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <map>
 #include <memory>
@@ -10,6 +11,7 @@
 #include "base/backoff.h"
 #include "base/data_type.h"
 #include "base/lifetime.h"
+#include "base/settings.h"
 #include "transport/device/cuda/driver.h"
 #include "transport/device/cuda/kernel.h"
 #include "transport/device/free_space.h"
@@ -23,8 +25,6 @@ namespace hcclx {
 namespace cuda {
 namespace {
 
-// Our work waits for nothing but the card itself, so only another's endless kernel takes this long.
-constexpr Duration kPatience = std::chrono::seconds(60);
 // Memory that kernels cannot reach passes through the card in pieces of this size.
 constexpr size_t kDetourBytes = 2 << 20;
 constexpr size_t kMostBlocks = 1 << 16;
@@ -44,6 +44,8 @@ class CudaGpu final : public Gpu {
 
   absl::Status Open(int ordinal) {
     ordinal_ = ordinal;
+    HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+    patience_ = settings.exec_timeout;
     CUdevice device = 0;
     HCCLX_RETURN_IF_ERROR(Check(driver_.cuDeviceGet(&device, ordinal), "find the card"));
     HCCLX_RETURN_IF_ERROR(
@@ -91,9 +93,19 @@ class CudaGpu final : public Gpu {
   }
 
   absl::Status Fill(void* to, uint8_t value, size_t bytes) override {
-    return OnQueue([&](Queue& queue) {
+    return OnQueue([&](Queue& queue) -> absl::Status {
+      const auto start = [&](void* memory, size_t length) {
+        return Check(driver_.cuMemsetD8Async(Address(memory), value, length, queue.stream), "fill");
+      };
       if (Inspect(to).type != CU_MEMORYTYPE_DEVICE) return FillOn(nullptr, to, value, bytes);
-      return Check(driver_.cuMemsetD8Async(Address(to), value, bytes, queue.stream), "fill memory");
+      if (KernelsReach(to)) return start(to, bytes);
+      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes));
+      HCCLX_RETURN_IF_ERROR(start(queue.detour.data(), kDetourBytes));
+      for (size_t at = 0; at < bytes; at += kDetourBytes) {
+        HCCLX_RETURN_IF_ERROR(StartCopy(queue, static_cast<char*>(to) + at, queue.detour.data(),
+                                        std::min(kDetourBytes, bytes - at)));
+      }
+      return absl::OkStatus();
     });
   }
 
@@ -128,6 +140,7 @@ class CudaGpu final : public Gpu {
   }
 
   void Free(std::byte* allocation, bool pinned) override {
+    if (stuck_) return;
     const Current current(*this);
     pinned ? driver_.cuMemFreeHost(allocation) : driver_.cuMemFree(Address(allocation));
   }
@@ -150,9 +163,10 @@ class CudaGpu final : public Gpu {
     return std::bit_cast<std::byte*>(address);
   }
 
-  void Close(std::byte* imported) override {
+  bool Close(std::byte* imported) override {
+    if (stuck_) return false;
     const Current current(*this);
-    driver_.cuIpcCloseMemHandle(Address(imported));
+    return driver_.cuIpcCloseMemHandle(Address(imported)) == CUDA_SUCCESS;
   }
 
  private:
@@ -182,7 +196,6 @@ class CudaGpu final : public Gpu {
     unsigned type = 0;  // Zero for memory that CUDA does not know.
     CUcontext context = nullptr;
     int ordinal = -1;
-    CUdeviceptr address = 0;
   };
 
   absl::Status Check(CUresult result, absl::string_view doing) const {
@@ -193,6 +206,7 @@ class CudaGpu final : public Gpu {
   // Lets `start` queue work, and waits for that even if it fails halfway.
   template <typename Start>
   absl::Status OnQueue(const Start& start) {
+    if (stuck_) return Stuck();
     const Current current(*this);
     HCCLX_ASSIGN_OR_RETURN(Queue* const queue, TakeQueue());
     absl::Status status = start(*queue);
@@ -220,14 +234,21 @@ class CudaGpu final : public Gpu {
     return queues_.back().get();
   }
 
-  absl::Status Await(const Queue& queue) const {
-    const Deadline deadline = After(kPatience);
-    for (Backoff backoff; Clock::now() < deadline; backoff.Pause()) {
+  absl::Status Await(const Queue& queue) {
+    const Deadline deadline = After(patience_);
+    for (Backoff backoff;; backoff.Pause()) {
+      const bool last_look = Clock::now() >= deadline;
       const CUresult result = driver_.cuStreamQuery(queue.stream);
       if (result != CUDA_ERROR_NOT_READY) return Check(result, "finish a copy or a reduction");
+      if (last_look) break;
     }
-    return Error(HCCL_E_TIMEOUT, "GPU ", ordinal_,
-                 " has not run a copy or a reduction within 60 s; ",
+    stuck_ = true;
+    return Stuck();
+  }
+
+  absl::Status Stuck() const {
+    return Error(HCCL_E_TIMEOUT, "GPU ", ordinal_, " did not run a copy or a reduction within ",
+                 "HCCL_EXEC_TIMEOUT, and may still write to its buffers; end this process, and ",
                  "look for a kernel that never ends");
   }
 
@@ -302,19 +323,26 @@ class CudaGpu final : public Gpu {
   Memory Inspect(const void* pointer) const {
     Memory memory;
     CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_CONTEXT,
-                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                                   CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
-    void* values[] = {&memory.type, static_cast<void*>(&memory.context), &memory.ordinal,
-                      &memory.address};
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    void* values[] = {&memory.type, static_cast<void*>(&memory.context), &memory.ordinal};
     const CUresult result =
         driver_.cuPointerGetAttributes(std::size(names), names, values, Address(pointer));
     return result == CUDA_SUCCESS ? memory : Memory();
   }
 
+  // Apart from Inspect, because asking this about memory that is out of reach is an error.
+  bool IsMappedAsItIs(const void* pinned) const {
+    CUpointer_attribute name = CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
+    CUdeviceptr mapped = 0;
+    void* value = &mapped;
+    driver_.cuPointerGetAttributes(1, &name, &value, Address(pinned));
+    return mapped == Address(pinned);
+  }
+
   // A wrong "no" costs only a detour, but a wrong "yes" would be a fault that ends the context.
   bool KernelsReach(const void* pointer) {
     const Memory memory = Inspect(pointer);
-    if (memory.type == CU_MEMORYTYPE_HOST) return memory.address == Address(pointer);
+    if (memory.type == CU_MEMORYTYPE_HOST) return IsMappedAsItIs(pointer);
     if (memory.type != CU_MEMORYTYPE_DEVICE) return false;
     // Pools and virtual memory belong to no context, and peer access does not cover them.
     if (memory.context == nullptr) return memory.ordinal == ordinal_;
@@ -330,6 +358,9 @@ class CudaGpu final : public Gpu {
 
   const Driver& driver_;
   int ordinal_ = 0;
+  Duration patience_{};
+  // Work that timed out may yet run. So no more is started, and no memory is unmapped under it.
+  std::atomic<bool> stuck_{false};
   CUcontext context_ = nullptr;
   std::array<CUfunction, kKernels> kernels_{};
 
