@@ -33,11 +33,7 @@ void Copy(benchmark::State& state, Stores stores) {
   const size_t bytes = state.range(0);
   const Buffers buffers(2, bytes);
   for ([[maybe_unused]] auto turn : state) {
-    if (stores == Stores::kStreaming) {
-      StreamingCopy(buffers.pointers[1], buffers.pointers[0], bytes);
-    } else {
-      std::memcpy(buffers.pointers[1], buffers.pointers[0], bytes);
-    }
+    hcclx::Copy(buffers.pointers[1], buffers.pointers[0], bytes, stores);
     benchmark::ClobberMemory();
   }
   state.SetBytesProcessed(state.iterations() * 2 * state.range(0));
@@ -64,6 +60,7 @@ constexpr HcclReduceOp kSum = HCCL_REDUCE_SUM;
 
 BENCHMARK_CAPTURE(Copy, memcpy, Stores::kCached)->Apply(Sizes);
 BENCHMARK_CAPTURE(Copy, streaming, Stores::kStreaming)->Apply(Sizes);
+BENCHMARK_CAPTURE(Copy, prefetching, Stores::kMixed)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, fp32_sum, kFp32, kSum)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, fp16_sum, HCCL_DATA_TYPE_FP16, kSum)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, bf16_sum, HCCL_DATA_TYPE_BFP16, kSum)->Apply(Sizes);

@@ -1,7 +1,5 @@
 #include "hcomm/executor/executor.h"
 
-#include <cstring>
-
 #include "base/log.h"
 
 namespace hcclx {
@@ -175,7 +173,7 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
                       bytes >> job_->element_shift, signature_)) {
       return false;
     }
-  } else if (StoresOf(action) == Stores::kStreaming) {
+  } else if (StoresOf(action) != Stores::kCached) {
     RunStreaming(action, bytes);
   } else if (bytes > 0) {
     job_->kernel({sources_.data(), sources.size()},
@@ -231,10 +229,13 @@ bool Executor::ReserveDestinations(const Action& action, size_t bytes) {
       std::swap(destinations[slots++], destinations[index]);
     }
   }
-  if (slots == 0) return job_->kernel(sources, destinations, count, Stores::kStreaming);
+  if (slots <= 1) {
+    return job_->kernel(sources, destinations, count, slots == 0 ? job_->stores : Stores::kMixed);
+  }
   job_->kernel(sources, destinations.first(slots), count, Stores::kCached);
-  for (std::byte* result : destinations.subspan(slots))
-    StreamingCopy(result, destinations[0], bytes);
+  for (std::byte* result : destinations.subspan(slots)) {
+    Copy(result, destinations[0], bytes, job_->stores);
+  }
 }
 
 }  // namespace hcclx

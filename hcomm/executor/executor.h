@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <vector>
 
 #include "hcomm/executor/gpu_steps.h"
@@ -49,19 +48,7 @@ struct Job {
   Stores stores = Stores::kCached;
 };
 
-// A result this large will have left the cache before anyone reads it.
-inline Stores StoresFor(uint64_t result_bytes) {
-  return result_bytes >= (8 << 20) ? Stores::kStreaming : Stores::kCached;
-}
-
-// Does nothing if `from` is null or is `to`.
-inline void Copy(std::byte* to, const std::byte* from, size_t bytes, Stores stores) {
-  if (to == from || from == nullptr || bytes == 0) return;
-  if (stores == Stores::kStreaming) return StreamingCopy(to, from, bytes);
-  std::memcpy(to, from, bytes);
-}
-
-// The same, on the card if there is one. False if that has failed.
+// Copies on the card if there is one. False if that has failed.
 inline bool Copy(const GpuSteps* gpu, std::byte* to, const std::byte* from, size_t bytes,
                  Stores stores) {
   if (gpu != nullptr) [[unlikely]] {

@@ -38,7 +38,6 @@ using Narrow = hn::Full128<uint8_t>;
 constexpr size_t kWide = hn::MaxLanes(Wide());
 constexpr size_t kNarrow = 16;
 constexpr size_t kGroup = 4 * kWide;  // What one turn of a main loop covers.
-constexpr size_t kCacheLine = 64;
 
 HWY_INLINE size_t BytesToNextLine(const std::byte* address) {
   return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
@@ -59,8 +58,20 @@ HWY_INLINE void StreamPieces(hn::Vec<D> v, D d, uint8_t* to) {
   }
 }
 
-HWY_INLINE bool Streams(Stores stores, const std::byte* to) {
-  return stores == Stores::kStreaming && reinterpret_cast<uintptr_t>(to) % kNarrow == 0;
+HWY_INLINE bool Streams(Stores stores, bool first, const std::byte* to) {
+  return (stores == Stores::kStreaming || (stores == Stores::kMixed && !first)) &&
+         reinterpret_cast<uintptr_t>(to) % kNarrow == 0;
+}
+
+// These two ask for the group that the loop will reach some turns later.
+HWY_INLINE void PrefetchSource(const std::byte* from) {
+#pragma GCC unroll 4
+  for (size_t at = 0; at < kGroup; at += kCacheLine) __builtin_prefetch(from + kPrefetchBytes + at);
+}
+
+HWY_INLINE void PrefetchDestination(const std::byte* to) {
+#pragma GCC unroll 4
+  for (size_t at = 0; at < kGroup; at += kCacheLine) PrefetchForWriting(to + kPrefetchBytes + at);
 }
 
 struct Group {
@@ -165,8 +176,8 @@ struct Kernel {
   static HWY_NOINLINE void Long(Sources sources, Destinations destinations, size_t bytes,
                                 Stores stores) {
     size_t begin = 0;
-    if (stores == Stores::kStreaming && !destinations.empty()) {
-      begin = BytesToNextLine(destinations[0]) / Format::kSize * Format::kSize;
+    if (stores != Stores::kCached && !destinations.empty()) {
+      begin = BytesToNextLine(destinations.back()) / Format::kSize * Format::kSize;
       Short(sources, destinations, 0, begin);
     }
     const size_t end = bytes - (bytes - begin) % kGroup;
@@ -176,7 +187,7 @@ struct Kernel {
       ManySources(sources, destinations, begin, end, stores);
     }
     if (end != bytes) Short(sources, destinations, end, bytes);
-    if (stores == Stores::kStreaming) hwy::FlushStream();
+    if (stores != Stores::kCached) hwy::FlushStream();
   }
 
   static HWY_INLINE hn::Vec<Wide> ReduceTwo(const std::byte* left, const std::byte* right) {
@@ -191,9 +202,15 @@ struct Kernel {
     const std::byte* right = sources[1];
     std::byte* first = destinations.front();
     std::byte* second = destinations.back();
-    const bool stream_first = Streams(stores, first + at);
-    const bool stream_second = Streams(stores, second + at);
+    const bool stream_first = Streams(stores, true, first + at);
+    const bool stream_second = Streams(stores, second == first, second + at);
     for (; at < end; at += kGroup) {
+      if (at + kPrefetchBytes < end) {
+        if (!stream_first) PrefetchDestination(first + at);
+        if (!stream_second && second != first) PrefetchDestination(second + at);
+        PrefetchSource(left + at);
+        PrefetchSource(right + at);
+      }
       const Group group{ReduceTwo(left + at, right + at),
                         ReduceTwo(left + at + kWide, right + at + kWide),
                         ReduceTwo(left + at + 2 * kWide, right + at + 2 * kWide),
@@ -219,7 +236,11 @@ struct Kernel {
       }
       const Group group{Format::Finish(w, a), Format::Finish(w, b), Format::Finish(w, c),
                         Format::Finish(w, d)};
-      for (std::byte* to : destinations) StoreGroup(group, to + at, Streams(stores, to + at));
+      for (std::byte* to : destinations) {
+        const bool streaming = Streams(stores, to == destinations[0], to + at);
+        if (!streaming && at + kPrefetchBytes < end) PrefetchDestination(to + at);
+        StoreGroup(group, to + at, streaming);
+      }
     }
   }
 };
@@ -264,20 +285,6 @@ ReduceKernel FindKernel(HcclDataType type, HcclReduceOp op) {
   return kRows[type][HCCL_REDUCE_MIN + 1 + (op - HCCLX_REDUCE_BAND)];
 }
 
-void CopyStreaming(std::byte* destination, const std::byte* source, size_t bytes) {
-  if (bytes == 0) return;
-  size_t at = std::min(BytesToNextLine(destination), bytes);
-  std::memcpy(destination, source, at);
-  for (; bytes - at >= kCacheLine; at += kCacheLine) {
-    for (size_t part = 0; part < kCacheLine; part += kWide) {
-      hn::Stream(hn::LoadU(Wide(), reinterpret_cast<const uint8_t*>(source + at + part)), Wide(),
-                 reinterpret_cast<uint8_t*>(destination + at + part));
-    }
-  }
-  std::memcpy(destination + at, source + at, bytes - at);
-  hwy::FlushStream();
-}
-
 }  // namespace hcclx::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -294,11 +301,11 @@ std::vector<KernelSet> KernelSets() {
                     __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw")) {
-    sets.push_back({"AVX512", N_AVX3::FindKernel, N_AVX3::CopyStreaming});
+    sets.push_back({"AVX512", N_AVX3::FindKernel});
   }
-  if (avx2) sets.push_back({"AVX2", N_AVX2::FindKernel, N_AVX2::CopyStreaming});
+  if (avx2) sets.push_back({"AVX2", N_AVX2::FindKernel});
 #endif
-  sets.push_back({"Baseline", HWY_STATIC_DISPATCH(FindKernel), HWY_STATIC_DISPATCH(CopyStreaming)});
+  sets.push_back({"Baseline", HWY_STATIC_DISPATCH(FindKernel)});
   return sets;
 }
 

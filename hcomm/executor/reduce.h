@@ -5,13 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "base/copy.h"
 #include "hccl/hccl_types.h"
 
 namespace hcclx {
-
-// kStreaming bypasses the cache, for results too large to be read from it again. Either way the
-// stores are ordered before a release store that follows the call.
-enum class Stores : bool { kCached, kStreaming };
 
 // Sets each of `count` elements of every destination to the reduction of two or more sources, taken
 // left to right, in one pass. A destination may be exactly a source. An element's result does not
@@ -26,8 +23,6 @@ struct KernelSet {
   const char* name;
   // Null if the pair cannot be reduced.
   ReduceKernel (*find)(HcclDataType type, HcclReduceOp op);
-  // memcpy with streaming stores.
-  void (*copy)(std::byte* destination, const std::byte* source, size_t bytes);
 };
 
 // Those that this CPU can run, fastest first.
@@ -40,10 +35,6 @@ inline const KernelSet& FastestKernels() {
 
 inline ReduceKernel FindReduceKernel(HcclDataType type, HcclReduceOp op) {
   return FastestKernels().find(type, op);
-}
-
-inline void StreamingCopy(std::byte* destination, const std::byte* source, size_t bytes) {
-  FastestKernels().copy(destination, source, bytes);
 }
 
 }  // namespace hcclx

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
+#include "base/copy.h"
 #include "transport/device/arena.h"
 #include "transport/dma/gpu_dma_link.h"
 #include "transport/dma/ring_link.h"
@@ -18,16 +18,6 @@ constexpr uint64_t kNowhere = ~uint64_t{0};
 // As the place for a reply: over the staged message, whose cache lines the peer holds by then.
 constexpr uint64_t kSameSlot = kNowhere - 1;
 
-// The fixed sizes compile to a move or two, where memcpy would be a call.
-void CopyInline(std::byte* to, std::span<const std::byte> from) {
-  if (const size_t bytes = from.size(); bytes >= 8 && bytes <= 16) {
-    std::memcpy(to, from.data(), 8);
-    std::memcpy(to + bytes - 8, from.data() + bytes - 8, 8);
-  } else {
-    std::ranges::copy(from, to);
-  }
-}
-
 class DmaLink final : public RingLink {
  public:
   DmaLink(Switchboard& switchboard, const LinkSpec& spec)
@@ -38,7 +28,7 @@ class DmaLink final : public RingLink {
     if (!NextCellIsFree()) return false;
     Cell& cell = next_cell();
     if (data.size() <= kInlineBytes) {
-      CopyInline(cell.data.data(), data);
+      Copy(cell.data.data(), data.data(), data.size(), Stores::kCached);
       Publish(cell, signature, data.size(), Payload::kInline);
       return true;
     }
@@ -51,7 +41,7 @@ class DmaLink final : public RingLink {
     if (lent == kNowhere) {
       std::byte* slot = FreeSlot(data.size());
       if (slot == nullptr) return false;
-      std::memcpy(slot, data.data(), data.size());
+      PrefetchingCopy(slot, data.data(), data.size());
     } else {
       last_loan_ = sent_ + 1;
     }
@@ -107,14 +97,23 @@ class DmaLink final : public RingLink {
     return handshake_.memory() + kControlBytes + (side * kSlotDepth + slot) * slot_bytes_;
   }
 
-  std::byte* FreeSlot(size_t bytes) {
-    Slot& slot = slots_[next_slot_];
-    if (!Released(slot.user)) return nullptr;
+  bool IsFree(size_t index) {
+    Slot& slot = slots_[index];
+    if (!Released(slot.user)) return false;
     if (slot.invited) {
-      if (theirs_->replies[next_slot_].load(std::memory_order_relaxed) != slot.replies_read)
-        return nullptr;
-      slot.invited = false;
+      slot.invited = theirs_->replies[index].load(std::memory_order_relaxed) != slot.replies_read;
     }
+    return !slot.invited;
+  }
+
+  // The first free one, so that few slots take up the cache. But learning whether a slot has just
+  // been released is a cache miss, so short messages take the slots in turn.
+  std::byte* FreeSlot(size_t bytes) {
+    if (bytes >= kPage) next_slot_ = 0;
+    for (uint32_t tried = 1; !IsFree(next_slot_); next_slot_ = (next_slot_ + 1) % kSlotDepth) {
+      if (tried++ == kSlotDepth) return nullptr;
+    }
+    Slot& slot = slots_[next_slot_];
     std::byte* memory = SlotAt(side_, next_slot_);
     if (bytes > slot.populated) [[unlikely]] {
       if (!Check(Populate(memory, bytes))) return nullptr;

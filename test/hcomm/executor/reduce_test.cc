@@ -196,10 +196,10 @@ TEST_P(ReduceTest, EveryTypeOperationAndShapeMatchesTheReference) {
     const auto type = static_cast<HcclDataType>(number);
     for (const HcclReduceOp op : std::span(kOps).first(IsFloat(type) ? 4 : 7)) {
       for (size_t turn = 0; turn < 42; ++turn) {
-        const Shape shape{.count = turn < 18 ? turn : random_() % (900 / SizeOf(type)),
+        const Shape shape{.count = turn < 18 ? turn : random_() % ((turn % 5 == 0 ? 2500 : 900) / SizeOf(type)),
                           .sources = turn % 2 == 0 ? 2 : 3 + random_() % 3,
                           .destinations = 1 + turn % 3,
-                          .stores = static_cast<Stores>(turn / 6 % 2),
+                          .stores = static_cast<Stores>(turn / 6 % 3),
                           .in_place = random_() % 2 == 0};
         ASSERT_NO_FATAL_FAILURE(CheckRandom(type, op, shape));
       }
@@ -241,23 +241,26 @@ TEST_P(ReduceTest, ThousandsOfSourcesAndManyDestinations) {
   CheckRandom(HCCL_DATA_TYPE_INT32, HCCL_REDUCE_SUM, {83, 2000, 70, Stores::kStreaming, true});
 }
 
-TEST_P(ReduceTest, StreamingCopyAtEveryAlignment) {
-  for (size_t turn = 0; turn < 200; ++turn) {
-    const size_t bytes = turn < 70 ? turn : random_() % 1000;
-    const Fenced source(bytes, 0), destination(bytes, turn % 64);
-    std::generate_n(source.data, bytes, [&] { return static_cast<std::byte>(random_()); });
-    GetParam().copy(destination.data, source.data, bytes);
-    ASSERT_EQ(std::memcmp(destination.data, source.data, bytes), 0) << bytes;
-    ASSERT_TRUE(destination.FenceIntact()) << bytes;
-  }
-}
-
 TEST_P(ReduceTest, OtherPairsHaveNoKernel) {
   EXPECT_EQ(GetParam().find(HCCL_DATA_TYPE_FP32, HCCLX_REDUCE_BOR), nullptr);
   EXPECT_EQ(GetParam().find(HCCL_DATA_TYPE_INT128, HCCL_REDUCE_SUM), nullptr);
   EXPECT_EQ(GetParam().find(HCCL_DATA_TYPE_RESERVED, HCCL_REDUCE_SUM), nullptr);
   for (const int op : {4, 63, 67, 255}) {
     EXPECT_EQ(GetParam().find(HCCL_DATA_TYPE_INT32, static_cast<HcclReduceOp>(op)), nullptr);
+  }
+}
+
+TEST(Copy, EveryKindOfStoresAtEveryAlignment) {
+  std::mt19937 random(7);
+  for (const Stores stores : {Stores::kCached, Stores::kStreaming, Stores::kMixed}) {
+    for (size_t turn = 0; turn < 300; ++turn) {
+      const size_t bytes = turn < 70 ? turn : random() % 2500;
+      const Fenced source(bytes, 0), destination(bytes, turn % 64);
+      std::generate_n(source.data, bytes, [&] { return static_cast<std::byte>(random()); });
+      Copy(destination.data, source.data, bytes, stores);
+      ASSERT_EQ(std::memcmp(destination.data, source.data, bytes), 0) << bytes;
+      ASSERT_TRUE(destination.FenceIntact()) << bytes;
+    }
   }
 }
 

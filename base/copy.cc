@@ -1,0 +1,62 @@
+#include "base/copy.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+namespace hcclx {
+namespace {
+
+size_t BytesToNextLine(const std::byte* address) {
+  return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
+}
+
+}  // namespace
+
+// A core of the Skylake server family streams more slowly than it writes through its cache. Other
+// processors gain up to 40% from not reading what they overwrite.
+Stores FastestUncachedStores() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+      __builtin_cpu_is("cooperlake")) {
+    return Stores::kMixed;
+  }
+#endif
+  return Stores::kStreaming;
+}
+
+// Both loops wait for memory, so wider vectors would add nothing.
+void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t at = 0;
+  if (bytes > kPrefetchBytes + kCacheLine) {
+    std::memcpy(to, from, kCacheLine);
+    for (at = BytesToNextLine(to); bytes - at > kPrefetchBytes; at += kCacheLine) {
+      __builtin_prefetch(from + at + kPrefetchBytes);
+      PrefetchForWriting(to + at + kPrefetchBytes);
+      std::memcpy(to + at, from + at, kCacheLine);
+    }
+  }
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
+void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t at = 0;
+#if defined(__x86_64__)
+  if (bytes >= kCacheLine) {
+    at = BytesToNextLine(to);
+    std::memcpy(to, from, at);
+    for (; bytes - at >= kCacheLine; at += kCacheLine) {
+      const auto* source = reinterpret_cast<const __m128i*>(from + at);
+      auto* line = reinterpret_cast<__m128i*>(to + at);
+      for (int part = 0; part < 4; ++part) {
+        _mm_stream_si128(line + part, _mm_loadu_si128(source + part));
+      }
+    }
+    _mm_sfence();
+  }
+#endif
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
+}  // namespace hcclx

@@ -1,0 +1,61 @@
+// Copies of host memory, and the choice of stores for results that outgrow the cache.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace hcclx {
+
+// Whichever is used, the stores are ordered before a release store that follows.
+enum class Stores : uint8_t {
+  kCached,
+  kStreaming,  // They bypass the cache.
+  kMixed,      // The first destination is prefetched into the cache, and any others bypass it.
+};
+
+// A call this large will have left the cache before anyone reads its result.
+inline constexpr uint64_t kOutgrowsCache = 8 << 20;
+
+Stores FastestUncachedStores();
+
+inline Stores StoresFor(uint64_t result_bytes) {
+  return result_bytes < kOutgrowsCache ? Stores::kCached : FastestUncachedStores();
+}
+
+inline constexpr size_t kCacheLine = 64;
+// How far ahead of a loop to prefetch. Never pass its end: those lines may be another core's.
+inline constexpr size_t kPrefetchBytes = 1024;
+
+// Processors fetch ahead for loads far better than for stores.
+[[gnu::always_inline]] inline void PrefetchForWriting(const std::byte* address) {
+#if defined(__x86_64__)
+  // The builtin would need -mprfchw. Processors without the instruction ignore it.
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
+// Faster than memcpy where the destination is in main memory or in another core's cache.
+void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes);
+
+void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes);
+
+// Does nothing if `from` is null or is `to`.
+inline void Copy(std::byte* to, const std::byte* from, size_t bytes, Stores stores) {
+  if (to == from || from == nullptr) return;
+  if (bytes >= 8 && bytes <= 16) {
+    // Fixed sizes compile to a move each, where memcpy would be a call.
+    std::memcpy(to, from, 8);
+    std::memcpy(to + bytes - 8, from + bytes - 8, 8);
+  } else if (stores == Stores::kStreaming) {
+    StreamingCopy(to, from, bytes);
+  } else if (stores == Stores::kMixed) {
+    PrefetchingCopy(to, from, bytes);
+  } else if (bytes > 0) {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+}  // namespace hcclx

@@ -1,0 +1,45 @@
+// A receiver's request that the sender copy the end of a lent message for it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace hcclx {
+
+// Lies in memory that both map. The receiver has one at a time.
+class Errand {
+ public:
+  struct Order {
+    uint32_t cell;    // The message's.
+    uint32_t offset;  // From here to the end of the message.
+    uint64_t place;   // Where the whole message belongs.
+  };
+  enum class State : uint8_t { kUndone, kPosted, kClaimed, kDone };
+
+  // The receiver's part. An errand that is withdrawn, or that the sender cannot do, is undone.
+  void Post(const Order& order) {
+    order_ = order;
+    state_.store(State::kPosted, std::memory_order_release);
+  }
+  void WithdrawIfUnclaimed() { Take(State::kUndone); }
+  State state() const { return state_.load(std::memory_order_acquire); }
+
+  // The sender's part. Null if none is posted.
+  const Order* Claim() { return Take(State::kClaimed) ? &order_ : nullptr; }
+  void Finish(bool done) {
+    state_.store(done ? State::kDone : State::kUndone, std::memory_order_release);
+  }
+
+ private:
+  // The load keeps a polling end from pulling the cache line away.
+  bool Take(State next) {
+    State posted = State::kPosted;
+    return state_.load(std::memory_order_relaxed) == posted &&
+           state_.compare_exchange_strong(posted, next, std::memory_order_acquire);
+  }
+
+  std::atomic<State> state_;
+  Order order_;
+};
+
+}  // namespace hcclx
