@@ -274,6 +274,9 @@ int RunHarness(const Library* library, int argc, char** argv) try {
   const Options options = Parse(argc, argv);
   if (library->size < 2) throw std::runtime_error("start at least two ranks");
   Pin(*library);
+  // The start of the heap cannot have huge pages, and only some libraries use it up by themselves.
+  static void* volatile heap_start = std::malloc(4 << 20);
+  if (heap_start == nullptr) throw std::bad_alloc();
   // Schedulers, a hypervisor's too, take a while to spread newly busy CPUs.
   const auto warm = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
   while (std::chrono::steady_clock::now() < warm) continue;
