@@ -11,6 +11,25 @@ size_t BytesToNextLine(const std::byte* address) {
   return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
 }
 
+// It waits for memory, so wider vectors would add nothing.
+template <bool kClaims>
+void CopyAhead(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t at = 0;
+  if (bytes > kPrefetchBytes + kCacheLine) {
+    std::memcpy(to, from, kCacheLine);
+    for (at = BytesToNextLine(to); bytes - at > kPrefetchBytes; at += kCacheLine) {
+      if constexpr (kClaims) {
+        PrefetchForWriting(from + at + kPrefetchBytes);
+      } else {
+        __builtin_prefetch(from + at + kPrefetchBytes);
+      }
+      PrefetchForWriting(to + at + kPrefetchBytes);
+      std::memcpy(to + at, from + at, kCacheLine);
+    }
+  }
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
 }  // namespace
 
 // A core of the Skylake server family streams more slowly than it writes through its cache. Other
@@ -26,18 +45,12 @@ Stores FastestUncachedStores() {
   return Stores::kStreaming;
 }
 
-// Both loops wait for memory, so wider vectors would add nothing.
 void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t at = 0;
-  if (bytes > kPrefetchBytes + kCacheLine) {
-    std::memcpy(to, from, kCacheLine);
-    for (at = BytesToNextLine(to); bytes - at > kPrefetchBytes; at += kCacheLine) {
-      __builtin_prefetch(from + at + kPrefetchBytes);
-      PrefetchForWriting(to + at + kPrefetchBytes);
-      std::memcpy(to + at, from + at, kCacheLine);
-    }
-  }
-  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+  CopyAhead</*kClaims=*/false>(to, from, bytes);
+}
+
+void CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes) {
+  CopyAhead</*kClaims=*/true>(to, from, bytes);
 }
 
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes) {

@@ -40,6 +40,9 @@ inline constexpr size_t kPrefetchBytes = 1024;
 // Faster than memcpy where the destination is in main memory or in another core's cache.
 void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes);
 
+// The same, but takes the source's lines out of other cores' caches, ready to be overwritten.
+void CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes);
+
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes);
 
 // Does nothing if `from` is null or is `to`.

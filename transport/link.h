@@ -8,6 +8,7 @@
 #include <cstring>
 #include <span>
 
+#include "base/copy.h"
 #include "base/status.h"
 
 namespace hcclx {
@@ -42,10 +43,20 @@ struct Message {
   bool on_loan = false;
 };
 
-// Memory that the peer may use directly. A link is free to ignore either part.
+// Who should move a lent payload to its destination.
+enum class Copier : uint8_t {
+  kReceiver,  // It may also read the payload where it lies.
+  kBoth,      // The sender has nothing else to do.
+  kSender,    // It is receiving too, and its own cache holds the payload.
+};
+
+// Memory that the peer may use directly. A link is free to ignore any part.
 struct Loan {
-  bool data = false;           // The payload stays unchanged until the link has settled.
-  std::byte* reply = nullptr;  // Where the answer belongs.
+  bool data = false;  // The payload stays unchanged until the link has settled.
+  // For any but the receiver, the sender must call Settle whenever it waits, for whatever reason.
+  Copier copier = Copier::kReceiver;
+  Stores stores = Stores::kCached;  // For the call's size.
+  std::byte* reply = nullptr;       // Where the answer belongs.
 };
 
 class Link {

@@ -75,11 +75,7 @@ bool IsInPlace(Operation operation, uint32_t rank, const Job& job) {
 [[gnu::noinline]] void ResolveOverlap(Operation operation, uint32_t rank, Job& job,
                                       std::unique_ptr<Baggage>& baggage) {
   job.in_place = IsInPlace(operation, rank, job);
-  if (job.in_place) {
-    // A reduction in place has just read what it writes, so the line is in the cache anyway.
-    if (job.kernel != nullptr) job.stores = Stores::kCached;
-    return;
-  }
+  if (job.in_place) return;
   if (!baggage) baggage = std::make_unique<Baggage>();
   // Only the blocks are the user's to read: what lies between them may not even be mapped.
   const bool scattered =

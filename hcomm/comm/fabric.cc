@@ -8,7 +8,7 @@ namespace {
 
 // For the staging slots of one lane's links, in both directions.
 constexpr size_t kLaneBudget = 7 << 20;
-constexpr size_t kLargestMemorySlot = 128 << 10;
+constexpr size_t kLargestMemorySlot = 256 << 10;
 constexpr size_t kLargestNetworkSlot = 512 << 10;
 // Below this, the cost per message shows. Only HCCL_BUFFSIZE can force a slot smaller.
 constexpr size_t kSmallestEfficientSlot = 16 << 10;

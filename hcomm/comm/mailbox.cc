@@ -50,8 +50,12 @@ Progress Mailbox::Send(Transfer& transfer) {
   if (bytes > 0) {
     // Sending into a full socket would only copy the tile into the link's queue.
     const bool full = networked_ && !link_.Settle(link_.Mark());
-    if (full || !link_.Send(transfer.call.signature, {transfer.data + transfer.moved, bytes},
-                            {.data = bytes >= kSmallestOneWayLoan || gpu_ != nullptr})) {
+    const Loan loan = {.data = bytes >= kSmallestOneWayLoan || gpu_ != nullptr,
+                       .copier = CopierFor(bytes, /*sender_receives=*/false),
+                       .stores = StoresFor(transfer.bytes)};
+    if (full ||
+        !link_.Send(transfer.call.signature, {transfer.data + transfer.moved, bytes}, loan)) {
+      if (!networked_) link_.Settle(0);
       return Stop(transfer, Obstacle::Kind::kSending);
     }
     transfer.moved += bytes;

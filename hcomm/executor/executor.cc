@@ -42,7 +42,11 @@ bool Executor::MakeRoom() {
     }
     if (Settle()) return Progress::kDone;
   }
-  for (Link* link : plan.queueing) link->Settle(0);
+  if (job_->longest_chunk >= kSmallestSenderCopy) {
+    for (const Place& peer : plan.peers) peer.link->Settle(0);
+  } else {
+    for (Link* link : plan.queueing) link->Settle(0);
+  }
   return action_ == first ? Progress::kBlocked : Progress::kAdvanced;
 }
 
@@ -105,6 +109,9 @@ bool Executor::Perform(const Action& action) {
       const Loan loan = {
           .data = source.space != Space::kScratch && (job.plan->lends_in_place || !job.in_place) &&
                   (job.plan->receives || bytes >= kSmallestOneWayLoan),
+          .copier =
+              job.kernel == nullptr ? CopierFor(bytes, job.plan->receives) : Copier::kReceiver,
+          .stores = job.stores,
           .reply = action.invites_reply ? AddressOf({Space::kOutput, action.chunk}) : nullptr};
       return destination.link->Send(signature_, {AddressOf(source), bytes}, loan) ||
              Stop(Obstacle::Kind::kSending, destination);

@@ -44,8 +44,8 @@ struct Job {
   Signature signature;
   uint8_t element_shift = 0;  // log2 of the element size.
   bool in_place = false;
-  bool count_per_pair = false;  // A message's signature carries its own chunk's count.
-  Stores stores = Stores::kCached;
+  bool count_per_pair = false;      // A message's signature carries its own chunk's count.
+  Stores stores = Stores::kCached;  // For the output's size.
 };
 
 // Copies on the card if there is one. False if that has failed.
@@ -71,6 +71,14 @@ inline const Message* PeekBriefly(Link& link, const Signature& expected, std::sp
 
 // A loan ends in a wait for the peer, which would stop a rank that only sends from running ahead.
 inline constexpr size_t kSmallestOneWayLoan = 2 << 10;
+
+// For a call that only moves data. A sender does not copy if it may lack a core, or for a payload
+// that takes no longer than arranging it would.
+inline constexpr size_t kSmallestSenderCopy = 64 << 10;
+inline Copier CopierFor(size_t bytes, bool sender_receives) {
+  if (bytes < kSmallestSenderCopy || Backoff::crowded()) return Copier::kReceiver;
+  return sender_receives ? Copier::kSender : Copier::kBoth;
+}
 
 // A borrower holds a loan for one tile, so only one that is stopped takes longer. On a card the
 // tile may queue behind the program's kernels.
@@ -122,7 +130,9 @@ class Executor {
   bool Settle();
   std::byte* AddressOf(const Place& place);
   Stores StoresOf(const Action& action) const {
-    return action.last_use ? job_->stores : Stores::kCached;
+    // A reduction in place has just read what it writes, so the line is in the cache anyway.
+    const bool cached = !action.last_use || (job_->in_place && job_->kernel != nullptr);
+    return cached ? Stores::kCached : job_->stores;
   }
   bool Stop(Obstacle::Kind kind, const Place& peer);
 

@@ -13,45 +13,40 @@ namespace {
 
 // Below this, copying is quicker than waiting for the loan to come back.
 constexpr size_t kSmallestLoan = 512;
+// Below this, two copies are quicker than a system call.
+constexpr size_t kSmallestPrivateLoan = 128 << 10;
 constexpr uint8_t kNoSlot = 0xff;
+// Follows the slots. A lent message that cannot be read where it lies is copied here.
+constexpr size_t kInbox = kSlotDepth;
+
+// A place is an offset in its owner's arena, an address between threads, or one of these.
 constexpr uint64_t kNowhere = ~uint64_t{0};
-// As the place for a reply: over the staged message, whose cache lines the peer holds by then.
+// For a reply: over the staged message, whose cache lines the peer holds by then.
 constexpr uint64_t kSameSlot = kNowhere - 1;
+constexpr uint64_t kInMyInbox = kNowhere - 2;
+// Added to an address that only the kernel can reach for the peer.
+constexpr uint64_t kPrivate = uint64_t{1} << 62;
+
+bool IsPrivate(uint64_t place) { return place >> 62 == 1; }
 
 class DmaLink final : public RingLink {
  public:
   DmaLink(Switchboard& switchboard, const LinkSpec& spec)
-      : RingLink(switchboard, spec, 2 * (kSlotDepth * spec.slot_bytes)),
-        slot_bytes_(spec.slot_bytes) {}
+      : RingLink(switchboard, spec, 2 * (kInbox + 1) * spec.slot_bytes),
+        slot_bytes_(spec.slot_bytes),
+        process_(spec.self.process) {}
+
+  bool Open() override { return mine_ != nullptr || OpenFirst(); }
 
   bool Send(const Signature& signature, std::span<const std::byte> data, Loan loan) override {
     if (!NextCellIsFree()) return false;
     Cell& cell = next_cell();
     if (data.size() <= kInlineBytes) {
       Copy(cell.data.data(), data.data(), data.size(), Stores::kCached);
-      Publish(cell, signature, data.size(), Payload::kInline);
+      PublishCell(cell, signature, data.size(), Payload::kInline);
       return true;
     }
     return SendLong(cell, signature, data, data.size() < kSmallestLoan ? Loan() : loan);
-  }
-
-  [[gnu::noinline]] bool SendLong(Cell& cell, const Signature& signature,
-                                  std::span<const std::byte> data, Loan loan) {
-    const uint64_t lent = loan.data ? PlaceOf(data.data(), data.size()) : kNowhere;
-    if (lent == kNowhere) {
-      std::byte* slot = FreeSlot(data.size());
-      if (slot == nullptr) return false;
-      PrefetchingCopy(slot, data.data(), data.size());
-    } else {
-      last_loan_ = sent_ + 1;
-    }
-    cell.places = {lent, loan.reply == nullptr ? kNowhere : PlaceOf(loan.reply, data.size())};
-    if (lent == kNowhere && loan.reply != nullptr && cell.places.reply == kNowhere) {
-      cell.places.reply = kSameSlot;
-      slots_[next_slot_].invited = true;
-    }
-    Publish(cell, signature, data.size(), lent == kNowhere ? Payload::kStaged : Payload::kLent);
-    return true;
   }
 
   std::byte* Reserve(size_t bytes) override {
@@ -61,17 +56,17 @@ class DmaLink final : public RingLink {
 
   void Commit(const Signature& signature, size_t bytes, bool replied) override {
     Cell& cell = next_cell();
-    if (bytes <= kInlineBytes) return Publish(cell, signature, bytes, Payload::kInline);
+    if (bytes <= kInlineBytes) return PublishCell(cell, signature, bytes, Payload::kInline);
     cell.places = {kNowhere, kNowhere};
     const Payload reply = borrowed_slot_ == kNoSlot ? Payload::kReplied : Payload::kInYourSlot;
     Publish(cell, signature, bytes, replied ? reply : Payload::kStaged);
   }
 
-  const Message* Peek(const Signature& /*expected*/, std::span<std::byte> /*into*/) override {
+  const Message* Peek(const Signature& expected, std::span<std::byte> into) override {
     const Cell* cell = PeekCell();
     if (cell == nullptr) return nullptr;
     message_ = {.signature = cell->signature, .bytes = cell->bytes, .data = cell->data.data()};
-    return cell->payload == Payload::kInline || Locate(*cell) ? &message_ : nullptr;
+    return cell->payload == Payload::kInline || Locate(*cell, expected, into) ? &message_ : nullptr;
   }
 
   bool Release(bool replied) override {
@@ -82,19 +77,92 @@ class DmaLink final : public RingLink {
     if (const Cell& cell = oldest_cell(); cell.payload == Payload::kInYourSlot) {
       ++slots_[cell.slot].replies_read;
     }
+    fetch_.to = nullptr;
     return ReleaseCell();
+  }
+
+  bool Settle(uint64_t mark) override {
+    if (errands_until_ != 0) [[unlikely]] {
+      RunErrand();
+    }
+    return Released(mark);
   }
 
  private:
   struct Slot {
     uint64_t user = 0;  // The number of the last message staged here.
     size_t populated = 0;
-    bool invited = false;  // The peer may have left a reply here.
+    bool invited = false;             // The peer may have left a reply here.
+    Stores stores = Stores::kCached;  // For that reply.
     uint32_t replies_read = 0;
   };
 
+  // The copying of the oldest message, where that is the link's work.
+  struct Fetch {
+    std::byte* to = nullptr;  // Null before it starts.
+    size_t errand_from = 0;   // The sender has been asked for the rest.
+    bool unreadable = false;
+  };
+
+  [[gnu::noinline]] bool OpenFirst() {
+    if (!RingLink::Open()) return false;
+    mine_->passport = {process_, reinterpret_cast<uintptr_t>(&mine_->passport)};
+    kernel_ = KernelCopier(handshake_.peer_pid(), theirs_->passport);
+    return true;
+  }
+
+  // ---- Sending
+
+  [[gnu::noinline]] bool SendLong(Cell& cell, const Signature& signature,
+                                  std::span<const std::byte> data, Loan loan) {
+    const size_t bytes = data.size();
+    // The kernel is slow to read another core's cache and main memory alike. It beats staging only
+    // where the sender writes a payload that fits in the cache.
+    const bool by_kernel = loan.copier != Copier::kReceiver && loan.stores == Stores::kCached &&
+                           bytes >= kSmallestPrivateLoan;
+    const uint64_t lent = loan.data ? PlaceOf(data.data(), bytes, by_kernel) : kNowhere;
+    if (lent == kNowhere) {
+      std::byte* slot = FreeSlot(bytes);
+      if (slot == nullptr) return false;
+      PrefetchingCopy(slot, data.data(), bytes);
+    } else {
+      last_loan_ = sent_ + 1;
+      lent_[sent_ % kCells] = data.data();
+      if (loan.copier != Copier::kReceiver) errands_until_ = last_loan_;
+    }
+    uint64_t reply = kNowhere;
+    if (loan.reply != nullptr) {
+      reply = PlaceOf(loan.reply, bytes, /*by_kernel=*/false);
+      if (lent == kNowhere && reply == kNowhere) {
+        reply = kSameSlot;
+        slots_[next_slot_].invited = true;
+        slots_[next_slot_].stores = loan.stores;
+      }
+    }
+    cell.places = {lent, reply, loan.copier, loan.stores};
+    Publish(cell, signature, bytes, lent == kNowhere ? Payload::kStaged : Payload::kLent);
+    return true;
+  }
+
+  [[gnu::noinline]] void RunErrand() {
+    const Errand::Order* order = mine_->aborted.load() ? nullptr : theirs_->errand.Claim();
+    if (order == nullptr) {
+      if (Released(errands_until_)) errands_until_ = 0;
+      return;
+    }
+    const Cell& cell = mine_->cells[order->cell];
+    const auto data = std::span(lent_[order->cell], cell.bytes).subspan(order->offset);
+    if (order->place != kInMyInbox) {
+      return theirs_->errand.Finish(
+          WritePeer(order->place + order->offset, data, cell.places.stores));
+    }
+    kernel_.GiveUp();
+    PrefetchingCopy(SlotAt(1 - side_, kInbox), data.data(), data.size());
+    theirs_->errand.Finish(/*done=*/true);
+  }
+
   std::byte* SlotAt(size_t side, size_t slot) const {
-    return handshake_.memory() + kControlBytes + (side * kSlotDepth + slot) * slot_bytes_;
+    return handshake_.memory() + kControlBytes + (side * (kInbox + 1) + slot) * slot_bytes_;
   }
 
   bool IsFree(size_t index) {
@@ -113,8 +181,12 @@ class DmaLink final : public RingLink {
     for (uint32_t tried = 1; !IsFree(next_slot_); next_slot_ = (next_slot_ + 1) % kSlotDepth) {
       if (tried++ == kSlotDepth) return nullptr;
     }
-    Slot& slot = slots_[next_slot_];
-    std::byte* memory = SlotAt(side_, next_slot_);
+    return BackedSlot(next_slot_, bytes);
+  }
+
+  std::byte* BackedSlot(size_t index, size_t bytes) {
+    Slot& slot = slots_[index];
+    std::byte* memory = SlotAt(side_, index);
     if (bytes > slot.populated) [[unlikely]] {
       if (!Check(Populate(memory, bytes))) return nullptr;
       slot.populated = (bytes + kPage - 1) / kPage * kPage;
@@ -131,10 +203,14 @@ class DmaLink final : public RingLink {
     }
   }
 
+  // ---- The two ends' own memory
+
   // A thread can reach any of our memory, and a process what lies in our arena.
-  uint64_t PlaceOf(const std::byte* data, size_t bytes) const {
-    if (handshake_.peer_arena() == nullptr) return reinterpret_cast<uintptr_t>(data);
-    return ArenaOffsetOf(data, bytes).value_or(kNowhere);
+  uint64_t PlaceOf(const std::byte* data, size_t bytes, bool by_kernel) const {
+    const auto address = reinterpret_cast<uintptr_t>(data);
+    if (handshake_.peer_arena() == nullptr) return address;
+    by_kernel = by_kernel && kernel_.usable() && address < kPrivate;
+    return ArenaOffsetOf(data, bytes).value_or(by_kernel ? kPrivate + address : kNowhere);
   }
 
   std::byte* AddressOf(uint64_t place, size_t bytes) {
@@ -149,27 +225,111 @@ class DmaLink final : public RingLink {
     return peer_memory_.data() + place;
   }
 
-  [[gnu::noinline]] bool Locate(const Cell& cell) {
+  // False if the copy could not be made. Whether a loan was taken back, Borrow tells later too.
+  bool ReadPeer(uint64_t place, std::span<std::byte> into, Stores stores) {
+    if (into.empty() || !Borrow()) return true;
+    const std::byte* from = IsPrivate(place) ? nullptr : AddressOf(place, into.size());
+    Copy(into.data(), from, into.size(), stores);
+    const bool read = IsPrivate(place) ? kernel_.Read(place - kPrivate, into) : from != nullptr;
+    return !EndBorrowing() || read;
+  }
+
+  bool WritePeer(uint64_t place, std::span<const std::byte> data, Stores stores) {
+    if (!Borrow()) return false;
+    std::byte* to = IsPrivate(place) ? nullptr : AddressOf(place, data.size());
+    if (to != nullptr) Copy(to, data.data(), data.size(), stores);
+    const bool written = IsPrivate(place) ? kernel_.Write(place - kPrivate, data) : to != nullptr;
+    return EndBorrowing() && written;
+  }
+
+  // ---- Receiving
+
+  [[gnu::noinline]] bool Locate(const Cell& cell, const Signature& expected,
+                                std::span<std::byte> into) {
     const bool lent = cell.payload == Payload::kLent;
+    std::byte* to = into.size() == cell.bytes && cell.signature == expected ? into.data() : nullptr;
     message_.data = nullptr;
     if (cell.payload == Payload::kStaged) message_.data = SlotAt(1 - side_, cell.slot);
-    if (lent) message_.data = AddressOf(cell.places.data, cell.bytes);
-    if (cell.payload == Payload::kInYourSlot) message_.data = SlotAt(side_, cell.slot);
-    borrowed_slot_ = cell.places.reply == kSameSlot ? cell.slot : kNoSlot;
-    if (borrowed_slot_ != kNoSlot) {
+    if (cell.payload == Payload::kInYourSlot) message_.data = TakeReply(cell, to);
+    if (lent) {
+      if (fetch_.to == nullptr) StartFetch(cell, to);
+      if (failed() || (fetch_.to != nullptr && !Fetched(cell))) return false;
+      message_.data = fetch_.to != nullptr ? fetch_.to : AddressOf(cell.places.data, cell.bytes);
+    }
+    const uint64_t reply = cell.places.reply;
+    borrowed_slot_ = reply == kSameSlot ? cell.slot : kNoSlot;
+    if (reply == kSameSlot) {
       message_.reply = SlotAt(1 - side_, cell.slot);
       return true;
     }
-    if (cell.places.reply != kNowhere) message_.reply = AddressOf(cell.places.reply, cell.bytes);
+    if (reply != kNowhere) message_.reply = AddressOf(reply, cell.bytes);
     message_.on_loan = lent || message_.reply != nullptr;
     return !failed();
   }
 
+  // The slot is about to be filled again, so its lines should come back for good.
+  const std::byte* TakeReply(const Cell& cell, std::byte* to) {
+    std::byte* slot = SlotAt(side_, cell.slot);
+    if (fetch_.to == nullptr && to != nullptr && slots_[cell.slot].stores != Stores::kStreaming) {
+      CopyAndClaim(fetch_.to = to, slot, cell.bytes);
+    }
+    return fetch_.to == nullptr ? slot : fetch_.to;
+  }
+
+  // Does nothing if the caller can as well read the loan where it lies. `to` may be null.
+  void StartFetch(const Cell& cell, std::byte* to) {
+    const auto [lent, reply, copier, stores] = cell.places;
+    const uint64_t place = to == nullptr || copier == Copier::kReceiver
+                               ? kNowhere
+                               : PlaceOf(to, cell.bytes, stores == Stores::kCached);
+    if (place == kNowhere && !IsPrivate(lent)) return;
+    fetch_ = {to != nullptr ? to : BackedSlot(kInbox, cell.bytes), cell.bytes};
+    if (fetch_.to == nullptr) return;
+    if (place != kNowhere) {
+      PostErrand(cell, copier == Copier::kBoth ? cell.bytes / 2 / kPage * kPage : 0, place);
+    }
+    fetch_.unreadable = !ReadPeer(lent, {fetch_.to, fetch_.errand_from}, stores);
+  }
+
+  void PostErrand(const Cell& cell, uint32_t offset, uint64_t place) {
+    fetch_.errand_from = offset;
+    mine_->errand.Post({static_cast<uint32_t>(&cell - theirs_->cells.data()), offset, place});
+  }
+
+  // True once the whole message is at `fetch_.to`, or its sender has taken it back.
+  bool Fetched(const Cell& cell) {
+    if (const size_t from = fetch_.errand_from; from < cell.bytes) {
+      if (errands_until_ != 0) RunErrand();
+      // A sender that has not begun its half by now is busy with something else.
+      if (from > 0 || theirs_->aborted.load()) mine_->errand.WithdrawIfUnclaimed();
+      const Errand::State state = mine_->errand.state();
+      if (state == Errand::State::kPosted || state == Errand::State::kClaimed) return false;
+      fetch_.errand_from = cell.bytes;
+      if (state == Errand::State::kUndone &&
+          !ReadPeer(cell.places.data + from, {fetch_.to + from, cell.bytes - from},
+                    cell.places.stores)) {
+        fetch_.unreadable = true;
+      }
+    }
+    if (!fetch_.unreadable) return true;
+    // The kernel has refused, but the sender can always copy into shared memory.
+    if (std::byte* inbox = BackedSlot(kInbox, cell.bytes); !failed()) {
+      fetch_ = {inbox};
+      PostErrand(cell, 0, kInMyInbox);
+    }
+    return false;
+  }
+
+  uint64_t errands_until_ = 0;  // The last message for which the peer may post one, or zero.
+  Fetch fetch_;
   uint8_t next_slot_ = 0;
   uint8_t borrowed_slot_ = kNoSlot;  // The peer's slot that the latest reply belongs in.
-  std::array<Slot, kSlotDepth> slots_;
+  std::array<Slot, kInbox + 1> slots_;
+  std::array<const std::byte*, kCells> lent_ = {};
+  KernelCopier kernel_;
   std::span<std::byte> peer_memory_;
   const size_t slot_bytes_;
+  const uint64_t process_;
 };
 
 }  // namespace

@@ -21,6 +21,9 @@ class Handshake {
   // Null between threads, which need no mapping.
   PeerArena* peer_arena() const { return peer_arena_.get(); }
 
+  // Zero for a thread, or for a process that this pid namespace cannot see.
+  int peer_pid() const { return peer_pid_; }
+
   // False if that cannot be told.
   bool PeerHasExited() const;
 
@@ -35,7 +38,7 @@ class Handshake {
   Fd socket_;
   Fd file_;
   bool sent_ = false;
-  int peer_pid_ = 0;  // Zero for a thread, or for a process that this pid namespace cannot see.
+  int peer_pid_ = 0;
   std::shared_ptr<Mapping> memory_;
   std::shared_ptr<PeerArena> peer_arena_;
 };

@@ -6,7 +6,9 @@
 #include <array>
 #include <atomic>
 
+#include "transport/dma/errand.h"
 #include "transport/dma/handshake.h"
+#include "transport/dma/kernel_copier.h"
 #include "transport/link.h"
 
 namespace hcclx {
@@ -33,7 +35,7 @@ class RingLink : public Link {
   }
 
   uint64_t Mark() const final { return last_loan_; }
-  bool Settle(uint64_t mark) final { return Released(mark); }
+  bool Settle(uint64_t mark) override { return Released(mark); }
   bool queues() const final { return false; }
 
   bool Abort() override {
@@ -63,6 +65,8 @@ class RingLink : public Link {
       struct {
         uint64_t data;
         uint64_t reply;
+        Copier copier;
+        Stores stores;
       } places;
     };
   };
@@ -76,6 +80,8 @@ class RingLink : public Link {
     std::array<std::atomic<uint32_t>, kSlotDepth> replies;
     alignas(128) std::atomic<bool> aborted;
     alignas(128) std::atomic<bool> borrowing;
+    alignas(128) mutable Errand errand;  // The other end claims and finishes it.
+    Passport passport;
   };
 
   static constexpr size_t kControlBytes = (2 * sizeof(Side) + kPage - 1) / kPage * kPage;
@@ -119,14 +125,16 @@ class RingLink : public Link {
     return &cell;
   }
 
+  // False if the peer has taken its memory back meanwhile.
+  bool EndBorrowing() {
+    // The exchange keeps the reads of the loan ahead of the look at the flag.
+    mine_->borrowing.exchange(false);
+    return !theirs_->aborted.load();
+  }
+
   // Ends the use of `message_`. False if it was on loan, and the peer took it back meanwhile.
   bool ReleaseCell() {
-    bool intact = true;
-    if (message_.on_loan) {
-      // The exchange keeps the reads of the loan ahead of the look at the flag.
-      mine_->borrowing.exchange(false);
-      intact = !theirs_->aborted.load();
-    }
+    const bool intact = !message_.on_loan || EndBorrowing();
     Count(traffic_.wire_received, sizeof(Cell) + message_.bytes);
     mine_->released.store(++received_, std::memory_order_release);
     return intact;

@@ -196,11 +196,12 @@ TEST_P(ReduceTest, EveryTypeOperationAndShapeMatchesTheReference) {
     const auto type = static_cast<HcclDataType>(number);
     for (const HcclReduceOp op : std::span(kOps).first(IsFloat(type) ? 4 : 7)) {
       for (size_t turn = 0; turn < 42; ++turn) {
-        const Shape shape{.count = turn < 18 ? turn : random_() % ((turn % 5 == 0 ? 2500 : 900) / SizeOf(type)),
-                          .sources = turn % 2 == 0 ? 2 : 3 + random_() % 3,
-                          .destinations = 1 + turn % 3,
-                          .stores = static_cast<Stores>(turn / 6 % 3),
-                          .in_place = random_() % 2 == 0};
+        const Shape shape{
+            .count = turn < 18 ? turn : random_() % ((turn % 5 == 0 ? 2500 : 900) / SizeOf(type)),
+            .sources = turn % 2 == 0 ? 2 : 3 + random_() % 3,
+            .destinations = 1 + turn % 3,
+            .stores = static_cast<Stores>(turn / 6 % 3),
+            .in_place = random_() % 2 == 0};
         ASSERT_NO_FATAL_FAILURE(CheckRandom(type, op, shape));
       }
     }

@@ -1,0 +1,159 @@
+// Two connected ends of a link. No call blocks, so one thread can play both.
+#pragma once
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+#include "transport/device/arena.h"
+#include "transport/net/gate.h"
+#include "transport/transport.h"
+
+namespace hcclx {
+
+using Bytes = std::vector<std::byte>;
+
+inline constexpr size_t kSlotBytes = 128 << 10;
+// On both sides of every size at which a backend changes its ways.
+inline constexpr size_t kSizes[] = {0,  1,  7,    8,    15,   16,   17,   32,    33,
+                                    96, 97, 2047, 2048, 8191, 8192, 8193, 70001, kSlotBytes};
+inline constexpr Secret kSecret = {12, 34};
+
+// Bytes that differ by message and position.
+inline std::span<const std::byte> Payload(uint64_t number, size_t bytes) {
+  static const Bytes kNoise = [] {
+    Bytes noise(kSlotBytes + 4096);
+    std::mt19937 random(1);
+    for (std::byte& byte : noise) byte = static_cast<std::byte>(random());
+    return noise;
+  }();
+  return std::span(kNoise).subspan(number % 4093, bytes);
+}
+
+inline Signature SignatureOf(uint64_t number) { return {number, ~number, 3, 4, 5, 6, 7}; }
+
+inline bool Same(const std::byte* data, std::span<const std::byte> expected) {
+  return expected.empty() || std::memcmp(data, expected.data(), expected.size()) == 0;
+}
+
+template <typename Condition>
+bool Eventually(Condition condition) {
+  for (const Deadline deadline = After(std::chrono::seconds(60)); Clock::now() < deadline;) {
+    if (condition()) return true;
+    std::this_thread::yield();
+  }
+  return false;
+}
+
+inline bool TryReceive(Link& link, uint64_t number, size_t bytes) {
+  const Message* message = link.Peek(SignatureOf(number), {});
+  if (message == nullptr) return false;
+  EXPECT_TRUE(message->signature == SignatureOf(number)) << "message " << number;
+  EXPECT_EQ(message->bytes, bytes);
+  EXPECT_TRUE(!message->on_loan || link.Borrow());
+  EXPECT_TRUE(message->bytes == bytes && Same(message->data, Payload(number, bytes)))
+      << "message " << number << " of " << bytes << " bytes";
+  EXPECT_TRUE(link.Release(/*replied=*/false));
+  return true;
+}
+
+// Ends that claim to be in different processes really meet by sockets, and map each other's memory.
+struct Backend {
+  const Transport* transport;
+  bool one_process;
+};
+
+inline std::vector<Backend> Backends() {
+  std::vector<Backend> backends;
+  for (const Transport* transport : Transports()) {
+    backends.push_back({transport, true});
+    backends.push_back({transport, false});
+  }
+  return backends;
+}
+
+inline std::string NameOfBackend(const testing::TestParamInfo<Backend>& info) {
+  return absl::StrCat(info.param.transport->name(),
+                      info.param.one_process ? "_threads" : "_processes");
+}
+
+class LinkContract : public testing::TestWithParam<Backend> {
+ protected:
+  void SetUp() override {
+    ends_[1].local = {.local_name = absl::StrCat("hcclx-link-contract-", getpid())};
+    gate_.Serve(Listen(ends_[1].local).value());
+    Fd listener = Listen({.ip = "127.0.0.1"}).value();
+    ends_[1].network = LocalAddressOf(listener);
+    gate_.Serve(std::move(listener));
+    thread_ = std::thread([this] { reactor_.Run(); });
+    a_ = Connect(0);
+    b_ = Connect(1);
+    ASSERT_TRUE(Open(*a_, *b_));
+  }
+
+  void TearDown() override {
+    reactor_.Stop();
+    thread_.join();
+    for (void* memory : allocations_) EXPECT_TRUE(ArenaFree(memory).ok());
+  }
+
+  std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t lane = 0) {
+    return GetParam().transport->Connect(
+        switchboard_, {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes});
+  }
+
+  static bool Open(Link& first, Link& second) {
+    return Eventually([&] {
+      const bool open = first.Open();
+      return second.Open() && open;
+    });
+  }
+
+  // What a peer can map.
+  std::span<std::byte> DeviceMemory(std::span<const std::byte> contents) {
+    allocations_.push_back(ArenaAllocate(contents.size()).value());
+    std::memcpy(allocations_.back(), contents.data(), contents.size());
+    return {static_cast<std::byte*>(allocations_.back()), contents.size()};
+  }
+
+  static const Message& Await(Link& from, Link& to, std::span<std::byte> into = {}) {
+    const Message* message = nullptr;
+    const bool came = Eventually([&] {
+      from.Settle(0);
+      message = to.Peek(SignatureOf(0), into);
+      return message != nullptr;
+    });
+    if (!came) throw std::runtime_error("no message came");
+    return *message;
+  }
+
+  static bool Receive(Link& from, Link& to, uint64_t number, size_t bytes) {
+    return Eventually([&] {
+      from.Settle(0);
+      return TryReceive(to, number, bytes);
+    });
+  }
+
+  static bool SharesMemory() { return !GetParam().transport->uses_network(); }
+
+  Endpoint ends_[2] = {{.rank = 2, .process = 1},
+                       {.rank = 5, .process = GetParam().one_process ? 1U : 2U}};
+  Switchboard switchboard_{kSecret};
+  Reactor reactor_;
+  Gate gate_{reactor_, {kSecret}, [this](const Hello& hello, Fd socket) {
+               switchboard_.Park(hello, std::move(socket));
+             }};
+  std::thread thread_;
+  std::vector<void*> allocations_;
+  std::unique_ptr<Link> a_;
+  std::unique_ptr<Link> b_;
+};
+
+}  // namespace hcclx

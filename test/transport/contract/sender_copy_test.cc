@@ -1,0 +1,163 @@
+// Loans that the sender helps to copy, in device memory and on the heap.
+#include "test/support/forbid.h"
+#include "test/transport/contract/link_fixture.h"
+#include "transport/dma/kernel_copier.h"
+
+namespace hcclx {
+namespace {
+
+constexpr Copier kCopiers[] = {Copier::kBoth, Copier::kSender};
+
+// What is wrong until a message has overwritten it.
+std::span<const std::byte> Stale() { return Payload(999, kSlotBytes); }
+
+// The caller's part, once Peek has given it the message.
+bool Take(Link& link, const Message& message, std::span<std::byte> into) {
+  if (message.on_loan && !link.Borrow()) return false;
+  Copy(into.data(), message.data, message.bytes, Stores::kCached);
+  return link.Release(/*replied=*/false);
+}
+
+class SenderCopy : public LinkContract {
+ protected:
+  std::span<std::byte> Memory(bool on_heap, std::span<const std::byte> contents) {
+    return on_heap ? heap_.emplace_back(contents.begin(), contents.end()) : DeviceMemory(contents);
+  }
+
+  // Every kind of copier between every kind of memory.
+  void TryAll(size_t bytes, Stores stores = Stores::kCached) {
+    for (int turn = 0; turn < 8; ++turn) {
+      const auto data = Memory((turn & 1) != 0, Payload(turn, bytes));
+      const auto room = Memory((turn & 2) != 0, Stale());
+      ASSERT_TRUE(a_->Send(SignatureOf(0), data, {true, kCopiers[turn / 4], stores}));
+      ASSERT_TRUE(Take(*b_, Await(*a_, *b_, room.first(bytes)), room));
+      EXPECT_TRUE(Same(room.data(), Payload(turn, bytes))) << turn << ", " << bytes << " bytes";
+      EXPECT_TRUE(Same(room.data() + bytes, Stale().subspan(bytes)));
+      EXPECT_TRUE(a_->Settle(a_->Mark()));
+    }
+  }
+
+  // Both ends lend and receive at once, each on a thread of its own.
+  void Race(bool forbidden_to_a, bool forbidden_to_b) {
+    const auto play = [](Link& link, std::array<std::span<std::byte>, 4> memory, bool forbidden) {
+      for (uint64_t number = 0; number < 400 && !HasFailure(); ++number) {
+        if (number == 100 && forbidden) test::ForbidKernelCopies(/*all_threads=*/false);
+        const std::span<std::byte> data = memory[number % 2], room = memory[2 + number / 2 % 2];
+        std::ranges::copy(Payload(number, kSlotBytes), data.begin());
+        const Loan loan = {true, kCopiers[number / 4 % 2]};
+        ASSERT_TRUE(Eventually([&] { return link.Send(SignatureOf(0), data, loan); }));
+        ASSERT_TRUE(Take(link, Await(link, link, room), room));
+        EXPECT_TRUE(Same(room.data(), Payload(number, kSlotBytes))) << number;
+        ASSERT_TRUE(Eventually([&] { return link.Settle(link.Mark()); }));
+      }
+    };
+    const auto memory = [&] {
+      return std::array{Memory(false, Stale()), Memory(true, Stale()), Memory(false, Stale()),
+                        Memory(true, Stale())};
+    };
+    const std::jthread first(play, std::ref(*a_), memory(), forbidden_to_a);
+    const std::jthread second(play, std::ref(*b_), memory(), forbidden_to_b);
+  }
+
+  static bool CanForbid() {
+    bool can = false;
+    std::thread([&] { can = test::ForbidKernelCopies(/*all_threads=*/false); }).join();
+    return can;
+  }
+
+  std::vector<Bytes> heap_;
+};
+
+TEST_P(SenderCopy, DeliversEverySizeWithEveryKindOfStores) {
+  for (const size_t bytes : kSizes) TryAll(bytes);
+  TryAll(70001, Stores::kStreaming);
+  TryAll(kSlotBytes, Stores::kMixed);
+}
+
+TEST_P(SenderCopy, ASenderThatWasToDoHalfIsNotWaitedFor) {
+  if (!SharesMemory()) GTEST_SKIP() << "a socket may need its sender to go on";
+  const auto room = DeviceMemory(Stale());
+  ASSERT_TRUE(
+      a_->Send(SignatureOf(0), DeviceMemory(Payload(0, kSlotBytes)), {true, Copier::kBoth}));
+  const Message* message = b_->Peek(SignatureOf(0), room);
+  ASSERT_NE(message, nullptr);
+  ASSERT_TRUE(Take(*b_, *message, room));
+  EXPECT_TRUE(Same(room.data(), Payload(0, kSlotBytes)));
+}
+
+TEST_P(SenderCopy, AnUnexpectedMessageCanBeReadAndLandsNowhere) {
+  for (const bool on_heap : {false, true}) {
+    const auto room = Memory(on_heap, Stale());
+    ASSERT_TRUE(
+        a_->Send(SignatureOf(1), Memory(on_heap, Payload(1, kSlotBytes)), {true, Copier::kSender}));
+    Await(*a_, *b_, room);
+    EXPECT_TRUE(TryReceive(*b_, 1, kSlotBytes));
+    EXPECT_TRUE(Same(room.data(), Stale()));
+  }
+}
+
+TEST_P(SenderCopy, AReceiverThatHasAbortedIsNotWrittenTo) {
+  if (!SharesMemory()) GTEST_SKIP() << "a peer cannot write through a socket";
+  const auto room = Memory(/*on_heap=*/true, Stale());
+  ASSERT_TRUE(
+      a_->Send(SignatureOf(0), DeviceMemory(Payload(0, kSlotBytes)), {true, Copier::kSender}));
+  ASSERT_EQ(b_->Peek(SignatureOf(0), room), nullptr);
+  EXPECT_TRUE(b_->Abort());
+  EXPECT_FALSE(a_->Settle(a_->Mark()));
+  EXPECT_TRUE(Same(room.data(), Stale()));
+}
+
+TEST_P(SenderCopy, ASenderThatHasAbortedIsNeitherWaitedForNorRead) {
+  if (!SharesMemory()) GTEST_SKIP() << "a socket takes no loans";
+  const auto room = DeviceMemory(Stale());
+  ASSERT_TRUE(a_->Send(SignatureOf(0), Memory(/*on_heap=*/true, Payload(0, kSlotBytes)),
+                       {true, Copier::kSender}));
+  ASSERT_EQ(b_->Peek(SignatureOf(0), room), nullptr);
+  EXPECT_TRUE(a_->Abort());
+  const Message* message = b_->Peek(SignatureOf(0), room);
+  ASSERT_NE(message, nullptr);
+  EXPECT_FALSE(Take(*b_, *message, room));
+  EXPECT_TRUE(Same(room.data(), Stale()));
+}
+
+TEST_P(SenderCopy, TheHeapIsStagedOnceTheKernelHasRefused) {
+  if (!CanForbid()) GTEST_SKIP() << "this system takes no seccomp filter";
+  std::thread([&] {
+    ASSERT_TRUE(test::ForbidKernelCopies(/*all_threads=*/false));
+    TryAll(kSlotBytes);
+  }).join();
+  ASSERT_TRUE(a_->Send(SignatureOf(0), Payload(0, kSlotBytes), {true, Copier::kSender}));
+  EXPECT_EQ(Await(*a_, *b_).on_loan, SharesMemory() && GetParam().one_process);
+}
+
+TEST_P(SenderCopy, TwoThreadsLendBothWays) { Race(false, false); }
+
+TEST_P(SenderCopy, TwoThreadsGoOnWhenTheKernelStartsToRefuseOne) {
+  if (!CanForbid()) GTEST_SKIP() << "this system takes no seccomp filter";
+  Race(true, false);
+}
+
+TEST_P(SenderCopy, TwoThreadsGoOnWhenTheKernelStartsToRefuseBoth) {
+  if (!CanForbid()) GTEST_SKIP() << "this system takes no seccomp filter";
+  Race(true, true);
+}
+
+INSTANTIATE_TEST_SUITE_P(, SenderCopy, testing::ValuesIn(Backends()), NameOfBackend);
+
+TEST(KernelCopier, LeavesAloneAProcessThatIsNotThePeer) {
+  Passport own = {7, reinterpret_cast<uintptr_t>(&own)};
+  const Passport other = {8, own.address};
+  Bytes room(100);
+  const auto address = reinterpret_cast<uintptr_t>(room.data());
+  KernelCopier to_stranger(getpid(), other);
+  EXPECT_FALSE(to_stranger.Write(address, Payload(0, 100)));
+  EXPECT_FALSE(to_stranger.usable());
+  EXPECT_EQ(room, Bytes(100));
+  if (!KernelCopier(getpid(), own).Write(address, Payload(0, 100))) {
+    GTEST_SKIP() << "this system forbids process_vm_writev";
+  }
+  EXPECT_TRUE(Same(room.data(), Payload(0, 100)));
+}
+
+}  // namespace
+}  // namespace hcclx
