@@ -77,14 +77,15 @@ class TcpLink final : public Link {
     return buffer.data() + sizeof(Header);
   }
 
-  void Commit(const Signature& signature, size_t bytes, bool /*replied*/) override {
+  void Commit(const Signature& signature, size_t bytes, bool replied) override {
     Frame& frame = queue_[committed_ - flushed_];
+    if (replied) std::swap(frame.buffer, inbox_);
     const Header header = {Header::kMagic, static_cast<uint32_t>(bytes), signature};
     std::memcpy(frame.buffer.data(), &header, sizeof(header));
     frame.sent = 0;
     frame.size = sizeof(header) + bytes;
     Count(traffic_.payload_sent, bytes);
-    Settle(++committed_);
+    if (Settle(++committed_) && replied) std::swap(queue_.front().buffer, inbox_);
   }
 
   const Message* Peek(const Signature& expected, std::span<std::byte> into) override {
@@ -177,6 +178,9 @@ class TcpLink final : public Link {
       payload_ = inbox_.data() + sizeof(header);
     }
     message_ = {.signature = header.signature, .bytes = header.bytes, .data = payload_};
+    // A sum written over its term halves what a tile keeps in the cache. The inbox then leaves as a
+    // frame, so it must hold nothing else, and nothing is read ahead of a large message.
+    if (header.bytes > kSmall && payload_ != into.data()) message_.reply = payload_;
     return true;
   }
 

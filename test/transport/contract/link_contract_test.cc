@@ -117,21 +117,21 @@ TEST_P(LinkContract, AReplyReachesItsPlace) {
   for (const size_t bytes : kSizes) {
     const std::span<std::byte> place = DeviceMemory(Payload(9, kSlotBytes));
     ASSERT_TRUE(a_->Send(SignatureOf(0), Payload(0, bytes), {.reply = place.data()}));
-    std::byte* reply = Await(*a_, *b_).reply;
-    if (bytes == kSlotBytes) {
-      EXPECT_EQ(reply != nullptr, SharesMemory());
-    }
+    const Message& question = Await(*a_, *b_);
+    ASSERT_TRUE(Same(question.data, Payload(0, bytes)));
+    std::byte* reply = question.reply;
+    EXPECT_TRUE(reply != nullptr || bytes < kSlotBytes);
     std::byte* slot = b_->Reserve(reply == nullptr ? bytes : 0);
     ASSERT_NE(slot, nullptr);
     ASSERT_TRUE(reply == nullptr || b_->Borrow());
     std::memcpy(reply == nullptr ? slot : reply, Payload(1, bytes).data(), bytes);
-    ASSERT_TRUE(Receive(*a_, *b_, 0, bytes));
+    ASSERT_TRUE(b_->Release(reply != nullptr));
     b_->Commit(SignatureOf(0), bytes, reply != nullptr);
 
     const Message& answer = Await(*b_, *a_);
     EXPECT_EQ(answer.bytes, bytes);
-    ASSERT_EQ(answer.data == nullptr, reply != nullptr);
-    EXPECT_TRUE(Same(reply == nullptr ? answer.data : place.data(), Payload(1, bytes)));
+    ASSERT_EQ(answer.data == nullptr, reply != nullptr && SharesMemory());
+    EXPECT_TRUE(Same(answer.data == nullptr ? place.data() : answer.data, Payload(1, bytes)));
     EXPECT_TRUE(Same(place.data() + bytes, Payload(9, kSlotBytes).subspan(bytes)));
     EXPECT_TRUE(a_->Release(/*replied=*/false));
   }
