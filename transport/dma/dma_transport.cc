@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/backoff.h"
 #include "base/copy.h"
 #include "transport/device/arena.h"
 #include "transport/dma/gpu_dma_link.h"
@@ -13,6 +14,8 @@ namespace {
 
 // Below this, copying is quicker than waiting for the loan to come back.
 constexpr size_t kSmallestLoan = 512;
+// There it comes back only after the peer has had a turn on a core.
+constexpr size_t kSmallestLoanInACrowd = 8 << 10;
 // Below this, two copies are quicker than a system call.
 constexpr size_t kSmallestPrivateLoan = 128 << 10;
 constexpr uint8_t kNoSlot = 0xff;
@@ -46,7 +49,8 @@ class DmaLink final : public RingLink {
       PublishCell(cell, signature, data.size(), Payload::kInline);
       return true;
     }
-    return SendLong(cell, signature, data, data.size() < kSmallestLoan ? Loan() : loan);
+    const size_t smallest = Backoff::crowded() ? kSmallestLoanInACrowd : kSmallestLoan;
+    return SendLong(cell, signature, data, data.size() < smallest ? Loan() : loan);
   }
 
   std::byte* Reserve(size_t bytes) override {
