@@ -142,6 +142,7 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   const LinkModel& inside = machine.inside;
   const LinkModel& outside = machine.outside;
   const LinkModel& any = servers > 1 ? outside : inside;
+  const bool in_memory = inside.per_byte <= kSharedMemoryModel.per_byte;
   Estimate estimate(ranks, machine.ranks_per_core);
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
@@ -158,7 +159,9 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
     estimate.Swap(any, DoublingHops(ranks), 1, size);
     estimate.Sum(2 * std::log2(ranks) * size, 1);
   } else if (algorithm == kTree || algorithm == kTreeDoubling) {
-    estimate.Star(inside, local, size);
+    // In shared memory a leader copies only what it cannot lend, say half, while the others read.
+    const bool lends = collective == Collective::kBroadcast && in_memory;
+    estimate.Star(inside, local, lends ? size / 2 : size, lends ? 0 : 1);
     if (collective != Collective::kBroadcast)
       estimate.Sum(std::max(local, servers) * size, 1 / local);
     if (collective == Collective::kReduce) {
@@ -187,7 +190,7 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
       estimate.Sum(size, 1);
     }
     // In shared memory each owner writes its sum to the root as it computes it.
-    const bool direct = any.per_byte <= kSharedMemoryModel.per_byte && servers == 1;
+    const bool direct = in_memory && servers == 1;
     if (collective == Collective::kReduce) estimate.Star(any, ranks, direct ? 0 : size / ranks);
   }
   return estimate.seconds();

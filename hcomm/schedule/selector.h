@@ -18,7 +18,7 @@ struct LinkModel {
 };
 
 inline constexpr LinkModel kSharedMemoryModel = {0.15e-6, 0.05e-6, 0.05e-9};
-inline constexpr LinkModel kNetworkModel = {10e-6, 4e-6, 0.2e-9, 1.1};
+inline constexpr LinkModel kNetworkModel = {10e-6, 5e-6, 0.2e-9, 1.05};
 
 // kNetworkModel, unless a measured round trip shows that the servers are far apart.
 LinkModel NetworkModelFor(double round_trip);
