@@ -12,7 +12,11 @@ constexpr double kContextSwitch = 2e-6;
 constexpr double kSumPerByte = 0.02e-9;
 // A rank that has just been given its core back finds its links' cache lines cold.
 constexpr double kColdMessage = 0.15e-6;
-constexpr double kTypicalTile = 128 << 10;
+
+// Of a chunk. Tiles shrink as a job grows, to bound its staging memory.
+double TilesOf(double bytes, double ranks) {
+  return std::max(1.0, bytes / std::clamp<double>((1 << 20) / ranks, 16 << 10, 128 << 10));
+}
 
 // Sums the phases of an algorithm. A phase takes its dependent hops, plus the work of its busiest
 // rank and of the other ranks that share its core.
@@ -35,20 +39,20 @@ class Estimate {
 
   // `rounds` reduce-scatters or allgathers among `ranks`, of `bytes` in all.
   void Rounds(const LinkModel& link, bool ring, double ranks, double bytes, double rounds = 1) {
-    const double tiles = std::max(1.0, bytes / rounds / ranks / kTypicalTile);
+    const double tiles = TilesOf(bytes / rounds / ranks, ranks_);
     Phase(link, tiles * rounds * (ring ? ranks - 1 : 1), 2 * tiles * rounds * (ranks - 1),
           2 * bytes * (ranks - 1) / ranks * (ring || ranks <= 2 ? 1 : link.many_flows));
   }
 
   // A leader hears from, or tells, each of `ranks`, who are `share` of the job.
   void Star(const LinkModel& link, double ranks, double bytes, double share = 1) {
-    const double tiles = std::max(1.0, bytes / kTypicalTile);
+    const double tiles = TilesOf(bytes, ranks_);
     Phase(link, tiles, tiles * (ranks - 1), bytes * (ranks - 1), share * 2 / ranks);
   }
 
   // `hops` times over, each taking part swaps the whole buffer with `partners` others.
   void Swap(const LinkModel& link, double hops, double partners, double bytes, double share = 1) {
-    const double tiles = std::max(1.0, bytes / kTypicalTile);
+    const double tiles = TilesOf(bytes, ranks_);
     Phase(link, tiles * hops, 2 * tiles * hops * partners, 2 * hops * partners * bytes, share);
   }
 
@@ -146,7 +150,7 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   Estimate estimate(ranks, machine.ranks_per_core);
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
-    const double tiles = std::max(1.0, size / kTypicalTile);
+    const double tiles = TilesOf(size, ranks);
     if (ranks > servers) estimate.Phase(inside, 0, tiles, size);
     if (servers > 1) estimate.Phase(outside, 0, tiles, size, servers / ranks);
     // The first tile walks the whole chain.
