@@ -56,6 +56,7 @@ class GpuDmaLink final : public RingLink {
                 .data = AddressOf(places.data, cell->bytes, open_data_),
                 .reply = AddressOf(places.reply, cell->bytes, open_reply_),
                 .on_loan = places.data.id != 0};
+    if (cell->bytes == 0) message_.data = cell->data.data();
     return failed() ? nullptr : &message_;
   }
 

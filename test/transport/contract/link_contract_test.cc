@@ -1,5 +1,5 @@
-#include "base/backoff.h"
 // What transport/link.h promises, checked on every backend.
+#include "base/backoff.h"
 #include "test/transport/contract/link_fixture.h"
 
 namespace hcclx {
@@ -120,7 +120,8 @@ TEST_P(LinkContract, AReplyReachesItsPlace) {
     const Message& question = Await(*a_, *b_);
     ASSERT_TRUE(Same(question.data, Payload(0, bytes)));
     std::byte* reply = question.reply;
-    EXPECT_TRUE(reply != nullptr || bytes < kSlotBytes);
+    const bool pinned = GetParam().gpu != nullptr && !SharesMemory();
+    EXPECT_TRUE(reply != nullptr || bytes < kSlotBytes || pinned);
     std::byte* slot = b_->Reserve(reply == nullptr ? bytes : 0);
     ASSERT_NE(slot, nullptr);
     ASSERT_TRUE(reply == nullptr || b_->Borrow());
@@ -209,6 +210,10 @@ TEST_P(LinkContract, AnAbortTakesLoansBack) {
 TEST_P(LinkContract, WhatHasSettledOutlivesItsSender) {
   ASSERT_TRUE(TrySend(*a_, 1, 20000));
   ASSERT_TRUE(TrySend(*a_, 2, 5));
+  if (SharesMemory() && GetParam().gpu != nullptr) {
+    EXPECT_FALSE(a_->Settle(a_->Mark())) << "a card's slots end with their owner";
+    return;
+  }
   ASSERT_TRUE(Eventually([&] { return a_->Settle(a_->Mark()); }));
   a_.reset();
   EXPECT_TRUE(Eventually([&] { return TryReceive(*b_, 1, 20000); }));
@@ -270,7 +275,9 @@ TEST_P(LinkContract, InACrowdAWaitForTheNetworkSleeps) {
   EXPECT_LT(looks, 5000);
 }
 
-INSTANTIATE_TEST_SUITE_P(, LinkContract, testing::ValuesIn(Backends()), NameOfBackend);
+HostGpu gpu;
+INSTANTIATE_TEST_SUITE_P(, LinkContract, testing::ValuesIn(Backends({nullptr, &gpu})),
+                         NameOfBackend);
 
 TEST(ChooseTransport, TakesTheFastestThatReaches) {
   const Endpoint self = {.server = "a", .host_id = "here"};

@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "test/transport/contract/host_gpu.h"
 #include "transport/device/arena.h"
+#include "transport/device/gpu_memory.h"
 #include "transport/net/gate.h"
 #include "transport/transport.h"
 
@@ -68,19 +70,22 @@ inline bool TryReceive(Link& link, uint64_t number, size_t bytes) {
 struct Backend {
   const Transport* transport;
   bool one_process;
+  Gpu* gpu = nullptr;
 };
 
-inline std::vector<Backend> Backends() {
+inline std::vector<Backend> Backends(std::initializer_list<Gpu*> devices = {nullptr}) {
   std::vector<Backend> backends;
   for (const Transport* transport : Transports()) {
-    backends.push_back({transport, true});
-    backends.push_back({transport, false});
+    for (Gpu* gpu : devices) {
+      backends.push_back({transport, true, gpu});
+      backends.push_back({transport, false, gpu});
+    }
   }
   return backends;
 }
 
 inline std::string NameOfBackend(const testing::TestParamInfo<Backend>& info) {
-  return absl::StrCat(info.param.transport->name(),
+  return absl::StrCat(info.param.transport->name(), info.param.gpu == nullptr ? "" : "_gpu",
                       info.param.one_process ? "_threads" : "_processes");
 }
 
@@ -101,12 +106,13 @@ class LinkContract : public testing::TestWithParam<Backend> {
   void TearDown() override {
     reactor_.Stop();
     thread_.join();
-    for (void* memory : allocations_) EXPECT_TRUE(ArenaFree(memory).ok());
+    for (void* memory : allocations_) EXPECT_TRUE(GpuFree(memory) || ArenaFree(memory).ok());
+    CollectGpuMemory();
   }
 
   std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t lane = 0) {
     return GetParam().transport->Connect(
-        switchboard_, {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes});
+        switchboard_, {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes, GetParam().gpu});
   }
 
   static bool Open(Link& first, Link& second) {
@@ -118,7 +124,10 @@ class LinkContract : public testing::TestWithParam<Backend> {
 
   // What a peer can map.
   std::span<std::byte> DeviceMemory(std::span<const std::byte> contents) {
-    allocations_.push_back(ArenaAllocate(contents.size()).value());
+    Gpu* gpu = GetParam().gpu;
+    allocations_.push_back((gpu == nullptr ? ArenaAllocate(contents.size())
+                                           : GpuAllocate(*gpu, contents.size(), GpuSpace::kCard))
+                               .value());
     std::memcpy(allocations_.back(), contents.data(), contents.size());
     return {static_cast<std::byte*>(allocations_.back()), contents.size()};
   }
