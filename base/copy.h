@@ -28,7 +28,7 @@ inline constexpr size_t kCacheLine = 64;
 inline constexpr size_t kPrefetchBytes = 1024;
 
 // Processors fetch ahead for loads far better than for stores.
-[[gnu::always_inline]] inline void PrefetchForWriting(const std::byte* address) {
+[[gnu::always_inline]] inline void PrefetchForWriting(const void* address) {
 #if defined(__x86_64__)
   // The builtin would need -mprfchw. Processors without the instruction ignore it.
   asm volatile("prefetchw (%0)" : : "r"(address));

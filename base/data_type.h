@@ -7,11 +7,13 @@
 
 namespace hcclx {
 
+inline constexpr unsigned char kTypeSizes[] = {1, 2, 4, 2,  4, 8, 8, 1, 2,
+                                               4, 8, 2, 16, 0, 1, 1, 1, 1};
+
 // Zero if `type` is not a data type.
 constexpr size_t SizeOf(HcclDataType type) {
-  constexpr unsigned char kSizes[] = {1, 2, 4, 2, 4, 8, 8, 1, 2, 4, 8, 2, 16, 0, 1, 1, 1, 1};
   const auto index = static_cast<size_t>(type);
-  return index < sizeof(kSizes) ? kSizes[index] : 0;
+  return index < sizeof(kTypeSizes) ? kTypeSizes[index] : 0;
 }
 
 constexpr bool IsHalfPrecision(HcclDataType type) {

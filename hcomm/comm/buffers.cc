@@ -12,9 +12,6 @@ namespace {
 // Ranks that write neighbouring chunks of one buffer then share no cache line.
 constexpr uint64_t kChunkAlignment = 64;
 
-// The executor writes through the output alone.
-std::byte* Bytes(const void* buffer) { return static_cast<std::byte*>(const_cast<void*>(buffer)); }
-
 bool Overlap(const std::byte* first, uint64_t first_bytes, const std::byte* second,
              uint64_t second_bytes) {
   const auto one = reinterpret_cast<uintptr_t>(first);
@@ -24,18 +21,18 @@ bool Overlap(const std::byte* first, uint64_t first_bytes, const std::byte* seco
 
 // The buffer cut into equal chunks.
 Layout Whole(const void* buffer, uint64_t bytes, uint32_t chunks) {
-  if (chunks == 1) return {Bytes(buffer), 0, bytes, bytes};
+  if (chunks == 1) return {Writable(buffer), 0, bytes, bytes};
   const uint64_t lines = (bytes + kChunkAlignment - 1) / kChunkAlignment;
   const uint64_t stride = (lines + chunks - 1) / chunks * kChunkAlignment;
-  return {Bytes(buffer), stride, std::min(stride, bytes), bytes};
+  return {Writable(buffer), stride, std::min(stride, bytes), bytes};
 }
 
 Layout Blocks(const void* buffer, uint64_t block_bytes, uint32_t blocks) {
-  return {Bytes(buffer), blocks > 1 ? block_bytes : 0, block_bytes, block_bytes * blocks};
+  return {Writable(buffer), blocks > 1 ? block_bytes : 0, block_bytes, block_bytes * blocks};
 }
 
 Layout Uneven(const void* buffer, std::span<const Layout::Extent> extents) {
-  Layout layout = {.base = Bytes(buffer), .extents = extents.data()};
+  Layout layout = {.base = Writable(buffer), .extents = extents.data()};
   for (const auto [offset, bytes] : extents) {
     layout.chunk_bytes = std::max(layout.chunk_bytes, bytes);
     layout.total_bytes = std::max(layout.total_bytes, offset + bytes);
@@ -104,8 +101,8 @@ bool Baggage::CopyInput(const GpuSteps* gpu) {
   return true;
 }
 
-Job LayOut(const CollectiveArguments& arguments, const Route& route,
-           std::unique_ptr<Baggage>& baggage) {
+Job LayOutChunks(const CollectiveArguments& arguments, const Route& route,
+                 std::unique_ptr<Baggage>& baggage) {
   const Operation operation = arguments.operation;
   const auto shift = static_cast<uint8_t>(std::countr_zero(SizeOf(arguments.type)));
   const uint64_t bytes = arguments.count << shift;
@@ -132,7 +129,7 @@ Job LayOut(const CollectiveArguments& arguments, const Route& route,
       break;
     default:
       output = input = Whole(arguments.send, bytes, chunks);
-      output.base = Bytes(arguments.receive);
+      output.base = Writable(arguments.receive);
   }
   Job job = {.plan = route.plan,
              .input = input,

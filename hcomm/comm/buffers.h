@@ -1,9 +1,12 @@
 // Lays a call's buffers out in chunks.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <memory>
 #include <vector>
 
+#include "base/data_type.h"
 #include "hcomm/executor/executor.h"
 #include "hcomm/health/call.h"
 #include "hcomm/schedule/algorithms.h"
@@ -53,8 +56,37 @@ struct Route {
   Algorithm algorithm;
 };
 
+// The executor writes through the output alone.
+inline std::byte* Writable(const void* buffer) {
+  return static_cast<std::byte*>(const_cast<void*>(buffer));
+}
+
 // All of the job but its sequence number. Creates `baggage` if the input must be copied.
-Job LayOut(const CollectiveArguments& arguments, const Route& route,
-           std::unique_ptr<Baggage>& baggage);
+Job LayOutChunks(const CollectiveArguments& arguments, const Route& route,
+                 std::unique_ptr<Baggage>& baggage);
+
+// The same. The smallest calls are one chunk, in place or clear of their output, and stay inline.
+inline Job LayOut(const CollectiveArguments& arguments, const Route& route,
+                  std::unique_ptr<Baggage>& baggage) {
+  const auto shift = static_cast<uint8_t>(std::countr_zero(SizeOf(arguments.type)));
+  const uint64_t bytes = arguments.count << shift;
+  const auto send = reinterpret_cast<uintptr_t>(arguments.send);
+  const auto receive = reinterpret_cast<uintptr_t>(arguments.receive);
+  const uint64_t distance = std::max(send, receive) - std::min(send, receive);
+  const bool whole =
+      arguments.operation == Operation::kAllReduce || arguments.operation == Operation::kBroadcast;
+  if (!whole || route.plan->chunks > 1 || (distance > 0 && distance < bytes)) {
+    return LayOutChunks(arguments, route, baggage);
+  }
+  return {.plan = route.plan,
+          .input = {Writable(arguments.send), 0, bytes, bytes},
+          .output = {Writable(arguments.receive), 0, bytes, bytes},
+          .longest_chunk = bytes,
+          .kernel = arguments.kernel,
+          .signature = SignatureOf(arguments, route.algorithm),
+          .element_shift = shift,
+          .in_place = distance == 0,
+          .stores = StoresFor(bytes)};
+}
 
 }  // namespace hcclx

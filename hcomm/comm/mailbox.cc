@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "hcomm/executor/executor.h"
-
 namespace hcclx {
 namespace {
 
@@ -17,40 +15,47 @@ Mailbox::Queue* Mailbox::FindQueue(uint32_t tag, bool receives) {
   return found == queues_.end() ? nullptr : &*found;
 }
 
-void Mailbox::Admit(Transfer& transfer) {
-  const std::lock_guard lock(lock_);
+Mailbox::Queue& Mailbox::QueueOf(Transit& transfer) {
   const uint32_t tag = TagOf(transfer.call.signature);
   Queue* queue = FindQueue(tag, transfer.call.receives);
   if (queue == nullptr) queue = &queues_.emplace_back(Queue{tag, transfer.call.receives});
-  transfer.ticket = queue->tickets++;
-  transfer.spins = SpinsFor(networked_);
+  if (!transfer.ticket) transfer.ticket = queue->tickets++;
+  return *queue;
 }
 
-[[gnu::flatten]] Progress Mailbox::Advance(Transfer& transfer) {
+void Mailbox::Admit(Transit& transfer) {
+  const std::lock_guard lock(lock_);
+  QueueOf(transfer);
+}
+
+[[gnu::flatten]] Progress Mailbox::Advance(Transit& transfer) {
   const std::lock_guard lock(lock_);
   if (transfer.obstacle.final()) return Progress::kBlocked;
   if (broken_) return Stop(transfer, Obstacle::Kind::kRevoked);
-  Queue& queue = *FindQueue(TagOf(transfer.call.signature), transfer.call.receives);
-  if (queue.turn != transfer.ticket) return Progress::kBlocked;
-  queue.running = true;
+  // With no other transfer about, a small one usually ends before it needs a place.
+  Queue* queue = queues_.empty() ? nullptr : &QueueOf(transfer);
+  if (queue != nullptr) {
+    if (queue->turn != transfer.ticket) return Progress::kBlocked;
+    queue->running = true;
+  }
   if (!link_.Open()) return Stop(transfer, Obstacle::Kind::kConnecting);
   const Progress progress = transfer.call.receives ? Receive(transfer) : Send(transfer);
-  if (progress == Progress::kDone) {
-    queue.running = false;
-    if (++queue.turn == queue.tickets) {
-      queue = queues_.back();
+  if (progress == Progress::kDone && queue != nullptr) {
+    queue->running = false;
+    if (++queue->turn == queue->tickets) {
+      *queue = queues_.back();
       queues_.pop_back();
     }
   }
   return progress;
 }
 
-Progress Mailbox::Send(Transfer& transfer) {
+Progress Mailbox::Send(Transit& transfer) {
   const size_t bytes = std::min(transfer.bytes - transfer.moved, slot_bytes_);
   if (bytes > 0) {
     // Sending into a full socket would only copy the tile into the link's queue.
     const bool full = networked_ && !link_.Settle(link_.Mark());
-    const Loan loan = {.data = bytes >= kSmallestOneWayLoan || gpu_ != nullptr,
+    const Loan loan = {.data = bytes >= kSmallestLoan || gpu_ != nullptr,
                        .copier = CopierFor(bytes, /*sender_receives=*/false),
                        .stores = StoresFor(transfer.bytes)};
     if (full ||
@@ -65,7 +70,7 @@ Progress Mailbox::Send(Transfer& transfer) {
   return bytes > 0 ? Progress::kAdvanced : Stop(transfer, Obstacle::Kind::kSending);
 }
 
-Progress Mailbox::Receive(Transfer& transfer) {
+Progress Mailbox::Receive(Transit& transfer) {
   const Signature& signature = transfer.call.signature;
   const size_t bytes = std::min(transfer.bytes - transfer.moved, slot_bytes_);
   if (const auto waiting = parcels_.find(TagOf(signature)); waiting != parcels_.end()) {
@@ -90,7 +95,7 @@ Progress Mailbox::Receive(Transfer& transfer) {
   return link_.Release(/*replied=*/false) ? progress : Stop(transfer, Obstacle::Kind::kRevoked);
 }
 
-Progress Mailbox::Unpack(Transfer& transfer, const Message& message, size_t bytes) {
+Progress Mailbox::Unpack(Transit& transfer, const Message& message, size_t bytes) {
   if (message.signature != transfer.call.signature || message.bytes != bytes) {
     transfer.obstacle.ours = transfer.call.signature;
     transfer.obstacle.theirs = message.signature;
@@ -116,7 +121,7 @@ Progress Mailbox::Unpack(Transfer& transfer, const Message& message, size_t byte
   return true;
 }
 
-Progress Mailbox::Stop(Transfer& transfer, Obstacle::Kind kind) {
+Progress Mailbox::Stop(Transit& transfer, Obstacle::Kind kind) {
   transfer.obstacle.kind = kind;
   transfer.obstacle.peer = transfer.call.peer;
   transfer.obstacle.link = &link_;

@@ -4,10 +4,10 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <vector>
 
-#include "hcomm/executor/gpu_steps.h"
-#include "hcomm/executor/obstacle.h"
+#include "hcomm/executor/executor.h"
 #include "hcomm/health/call.h"
 #include "transport/device/stream.h"
 
@@ -18,8 +18,13 @@ struct Transfer {
   Call call;
   std::byte* data = nullptr;
   uint64_t bytes = 0;
+};
 
-  uint64_t ticket = 0;
+// One that is under way.
+struct Transit : Transfer {
+  explicit Transit(const Transfer& transfer) : Transfer(transfer) {}
+
+  std::optional<uint64_t> ticket;
   uint64_t moved = 0;
   uint64_t mark = 0;
   uint32_t spins = 0;
@@ -32,11 +37,14 @@ class Mailbox {
   Mailbox(Link& link, size_t slot_bytes, const GpuSteps* gpu)
       : link_(link), gpu_(gpu), slot_bytes_(slot_bytes), networked_(link.queues()) {}
 
-  // Gives the transfer its place among those of its tag and direction.
-  void Admit(Transfer& transfer);
+  // Readies a new transfer. Before the next is readied, it must be done or admitted.
+  void Ready(Transit& transfer) const { transfer.spins = SpinsFor(networked_); }
+
+  // Gives the transfer its place among those of its tag and direction, if it has none.
+  void Admit(Transit& transfer);
 
   // Moves at most a tile. If blocked, the transfer's obstacle says why.
-  Progress Advance(Transfer& transfer);
+  Progress Advance(Transit& transfer);
 
   // After a failure: takes back all loans, and lets nothing move again.
   void Abandon();
@@ -60,11 +68,12 @@ class Mailbox {
   };
 
   Queue* FindQueue(uint32_t tag, bool receives);
-  Progress Send(Transfer& transfer);
-  Progress Receive(Transfer& transfer);
-  Progress Unpack(Transfer& transfer, const Message& message, size_t bytes);
+  Queue& QueueOf(Transit& transfer);
+  Progress Send(Transit& transfer);
+  Progress Receive(Transit& transfer);
+  Progress Unpack(Transit& transfer, const Message& message, size_t bytes);
   bool SetAside(const Message& message);
-  Progress Stop(Transfer& transfer, Obstacle::Kind kind);
+  Progress Stop(Transit& transfer, Obstacle::Kind kind);
 
   Link& link_;
   const GpuSteps* const gpu_;

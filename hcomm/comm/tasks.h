@@ -39,6 +39,7 @@ class CollectiveWork {
     return started_ ? track_.executor.obstacle() : kQueued;
   }
 
+  void Keep() {}
   void Finish() { track_.turn.store(ticket_ + 1, std::memory_order_release); }
 
   // The turn is never passed on, so no later call touches the links.
@@ -58,19 +59,20 @@ class MessageWork {
  public:
   MessageWork(Ledger& ledger, Mailbox& mailbox, const Transfer& transfer)
       : mailbox_(mailbox), transfer_(transfer) {
-    mailbox.Admit(transfer_);
+    mailbox.Ready(transfer_);
     ledger.Issued(call());
   }
 
   const Call& call() const { return transfer_.call; }
   Progress Run() { return mailbox_.Advance(transfer_); }
   const Obstacle& obstacle() const { return transfer_.obstacle; }
+  void Keep() { mailbox_.Admit(transfer_); }
   void Finish() {}
   void Abandon() { mailbox_.Abandon(); }
 
  private:
   Mailbox& mailbox_;
-  Transfer transfer_;
+  Transit transfer_;
 };
 
 // Runs either kind of work under the eye of the ledger.
@@ -82,7 +84,10 @@ class CallTask final : public Task {
       : ledger_(ledger), work_(ledger, std::forward<Args>(args)...) {}
 
   // Needed once the task outlives the operator call.
-  void Keep(const std::shared_ptr<Fabric>& fabric) { fabric_ = fabric; }
+  void Keep(const std::shared_ptr<Fabric>& fabric) {
+    fabric_ = fabric;
+    work_.Keep();
+  }
 
   // Peers wait for a call that was dropped, so they must hear of it.
   ~CallTask() override {

@@ -27,7 +27,35 @@ bool Executor::MakeRoom() {
   return true;
 }
 
-[[gnu::flatten]] Progress Executor::Run() {
+// The smallest allreduces and barriers are one whole tile that lends nothing, so they can skip the
+// arithmetic of tiles and the care of loans. If this cannot finish, RunTile goes on from `action_`.
+[[gnu::flatten]] bool Executor::Exchange() {
+  const Job& job = *job_;
+  const size_t bytes = job.longest_chunk;
+  for (; action_->kind == Plan::Kind::kSend; ++action_) {
+    if (!action_->destinations[0].link->Send(signature_, {job.input.base, bytes}, {})) return false;
+  }
+  const std::byte** source = sources_.data();
+  for (const Place& place : action_->sources) {
+    if (place.link == nullptr) {
+      *source++ = job.input.base;
+      continue;
+    }
+    const Message* message = Await(place, bytes, nullptr);
+    if (message == nullptr || message->on_loan) return false;
+    *source++ = message->data;
+  }
+  if (bytes > 0) {
+    job.kernel({sources_.data(), source}, {&job.output.base, 1}, bytes >> job.element_shift,
+               Stores::kCached);
+  }
+  for (const Place& place : action_->sources) {
+    if (place.link != nullptr) place.link->Release(/*replied=*/false);
+  }
+  return true;
+}
+
+[[gnu::flatten]] Progress Executor::RunTile() {
   Plan& plan = *job_->plan;
   if (obstacle_.final() || (!plan.open && !OpenLinks())) [[unlikely]]
     return Progress::kBlocked;
@@ -106,13 +134,15 @@ bool Executor::Perform(const Action& action) {
   const Place& destination = action.destinations[0];
   switch (action.kind) {
     case Plan::Kind::kSend: {
-      const Loan loan = {
-          .data = source.space != Space::kScratch && (job.plan->lends_in_place || !job.in_place) &&
-                  (job.plan->receives || bytes >= kSmallestOneWayLoan),
-          .copier =
-              job.kernel == nullptr ? CopierFor(bytes, job.plan->receives) : Copier::kReceiver,
-          .stores = job.stores,
-          .reply = action.invites_reply ? AddressOf({Space::kOutput, action.chunk}) : nullptr};
+      const bool lends = bytes >= kSmallestLoan || gpu_ != nullptr;
+      const Loan loan = {.data = lends && source.space != Space::kScratch &&
+                                 (job.plan->lends_in_place || !job.in_place),
+                         .copier = job.kernel == nullptr ? CopierFor(bytes, job.plan->receives)
+                                                         : Copier::kReceiver,
+                         .stores = job.stores,
+                         .reply = lends && action.invites_reply
+                                      ? AddressOf({Space::kOutput, action.chunk})
+                                      : nullptr};
       return destination.link->Send(signature_, {AddressOf(source), bytes}, loan) ||
              Stop(Obstacle::Kind::kSending, destination);
     }

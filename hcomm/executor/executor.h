@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "hcomm/executor/gpu_steps.h"
@@ -69,8 +70,8 @@ inline const Message* PeekBriefly(Link& link, const Signature& expected, std::sp
   return message;
 }
 
-// A loan ends in a wait for the peer, which would stop a rank that only sends from running ahead.
-inline constexpr size_t kSmallestOneWayLoan = 2 << 10;
+// A loan ends in a wait for the peer, which takes longer than staging a shorter payload.
+inline constexpr size_t kSmallestLoan = 2 << 10;
 
 // For a call that only moves data. A sender does not copy if it may lack a core, or for a payload
 // that takes no longer than arranging it would.
@@ -104,11 +105,15 @@ class Executor {
     if (!job.plan->open || job.plan->scratch_slots > 0) [[unlikely]] {
       return MakeRoom();
     }
+    try_exchange_ = job.plan->is_exchange && job.longest_chunk < kSmallestLoan && gpu_ == nullptr;
     return true;
   }
 
   // Runs to the end of a tile, or until it has to wait; then `obstacle` says for whom.
-  Progress Run();
+  Progress Run() {
+    if (std::exchange(try_exchange_, false) && Exchange()) return Progress::kDone;
+    return RunTile();
+  }
 
   // Takes back a failed job's loans, waiting briefly for a peer that is using one.
   void Abandon();
@@ -121,6 +126,8 @@ class Executor {
 
   bool MakeRoom();
   bool OpenLinks();
+  bool Exchange();
+  Progress RunTile();
   bool Perform(const Action& action);
   bool Receive(const Action& action, size_t bytes);
   bool Reduce(const Action& action, size_t bytes);
@@ -142,6 +149,7 @@ class Executor {
   uint64_t tile_offset_ = 0;
   size_t sources_ready_ = 0;
   uint32_t spins_ = 0;
+  bool try_exchange_ = false;
   Signature signature_;
   Obstacle obstacle_;
 

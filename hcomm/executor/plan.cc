@@ -12,6 +12,20 @@ Plan::Kind KindOf(const Step& step) {
   return step.sources[0].space == Space::kPeer ? Plan::Kind::kReceive : Plan::Kind::kCopy;
 }
 
+bool IsExchange(const Schedule& schedule) {
+  if (schedule.chunks != 1 || schedule.steps.empty()) return false;
+  const Step& last = schedule.steps.back();
+  const auto sends_input = [](const Step& step) {
+    return KindOf(step) == Plan::Kind::kSend && step.sources[0] == Input(0);
+  };
+  const auto input_or_peer = [](Operand from) {
+    return from == Input(0) || from.space == Space::kPeer;
+  };
+  return std::all_of(schedule.steps.begin(), schedule.steps.end() - 1, sends_input) &&
+         KindOf(last) == Plan::Kind::kReduce && std::ranges::all_of(last.sources, input_or_peer) &&
+         last.destinations == std::vector{Output(0)};
+}
+
 }  // namespace
 
 Plan::Plan(const Schedule& schedule, const std::function<Link*(uint32_t peer)>& link_to,
@@ -62,6 +76,7 @@ Plan::Plan(const Schedule& schedule, const std::function<Link*(uint32_t peer)>& 
     peers.push_back({Space::kPeer, peer, link});
     if (link->queues()) queueing.push_back(link);
   }
+  is_exchange = queueing.empty() && IsExchange(schedule);
 }
 
 }  // namespace hcclx

@@ -47,6 +47,8 @@ struct Plan {
   size_t tile_bytes;
   bool lends_in_place;
   bool receives = false;
+  // It only sends its input through memory, and then reduces what comes into its output.
+  bool is_exchange = false;
   bool open = false;  // All its links are connected.
 };
 

@@ -25,6 +25,7 @@ class History {
     words.back() = uint64_t{call.peer} << 1 | (call.receives ? 1 : 0);
     // Release: a reader that sees one of these words also sees the count that voids the old entry.
     auto& entry = entries_[added % kCapacity];
+#pragma GCC unroll 4
     for (size_t word = 0; word < kWords; ++word) {
       entry[word].store(words[word], std::memory_order_release);
     }

@@ -87,9 +87,10 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // Runs tasks until those up to `position` are done. False if the deadline came first.
   bool WaitFor(uint64_t position, Deadline deadline) {
     // Waiting for what is already done attends to nothing that is queued behind it.
-    if (completed() >= position && !idle()) return true;
+    const bool reached = completed() >= position;
+    if (reached && !idle()) return true;
     visits_.store(visits_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    if (completed() >= position && !eager_.load(std::memory_order_relaxed)) return true;
+    if (reached && !eager_.load(std::memory_order_relaxed)) return true;
     return Attend(position, deadline);
   }
 

@@ -12,9 +12,7 @@
 namespace hcclx {
 namespace {
 
-// Below this, copying is quicker than waiting for the loan to come back.
-constexpr size_t kSmallestLoan = 512;
-// There it comes back only after the peer has had a turn on a core.
+// In a crowd, a loan comes back only after the peer has had a turn on a core.
 constexpr size_t kSmallestLoanInACrowd = 8 << 10;
 // Below this, two copies are quicker than a system call.
 constexpr size_t kSmallestPrivateLoan = 128 << 10;
@@ -49,8 +47,8 @@ class DmaLink final : public RingLink {
       PublishCell(cell, signature, data.size(), Payload::kInline);
       return true;
     }
-    const size_t smallest = Backoff::crowded() ? kSmallestLoanInACrowd : kSmallestLoan;
-    return SendLong(cell, signature, data, data.size() < smallest ? Loan() : loan);
+    if (data.size() < kSmallestLoanInACrowd && Backoff::crowded()) loan = {};
+    return SendLong(cell, signature, data, loan);
   }
 
   std::byte* Reserve(size_t bytes) override {
@@ -69,7 +67,12 @@ class DmaLink final : public RingLink {
   const Message* Peek(const Signature& expected, std::span<std::byte> into) override {
     const Cell* cell = PeekCell();
     if (cell == nullptr) return nullptr;
-    message_ = {.signature = cell->signature, .bytes = cell->bytes, .data = cell->data.data()};
+    // Field by field, because GCC would build a whole Message on the stack and stall copying it.
+    message_.signature = cell->signature;
+    message_.bytes = cell->bytes;
+    message_.data = cell->data.data();
+    message_.reply = nullptr;
+    message_.on_loan = false;
     return cell->payload == Payload::kInline || Locate(*cell, expected, into) ? &message_ : nullptr;
   }
 
@@ -204,6 +207,11 @@ class DmaLink final : public RingLink {
     if (payload == Payload::kStaged) {
       slots_[next_slot_].user = sent_;
       next_slot_ = (next_slot_ + 1) % kSlotDepth;
+      // As with cells, for a next message that is like this one.
+      if (bytes < kPage && KnownReleased(slots_[next_slot_].user)) {
+        const std::byte* next = SlotAt(side_, next_slot_);
+        for (size_t at = 0; at < bytes; at += kCacheLine) PrefetchForWriting(next + at);
+      }
     }
   }
 
@@ -253,7 +261,13 @@ class DmaLink final : public RingLink {
     const bool lent = cell.payload == Payload::kLent;
     std::byte* to = into.size() == cell.bytes && cell.signature == expected ? into.data() : nullptr;
     message_.data = nullptr;
-    if (cell.payload == Payload::kStaged) message_.data = SlotAt(1 - side_, cell.slot);
+    if (cell.payload == Payload::kStaged) {
+      message_.data = SlotAt(1 - side_, cell.slot);
+      // These misses then overlap with the caller's checks.
+      for (size_t at = 0; at < std::min<size_t>(cell.bytes, kPrefetchBytes); at += kCacheLine) {
+        __builtin_prefetch(message_.data + at);
+      }
+    }
     if (cell.payload == Payload::kInYourSlot) message_.data = TakeReply(cell, to);
     if (lent) {
       if (fetch_.to == nullptr) StartFetch(cell, to);

@@ -78,6 +78,9 @@ class RingLink : public Link {
     alignas(128) std::atomic<uint64_t> released;
     // How often this end has replied in each of the other's slots.
     std::array<std::atomic<uint32_t>, kSlotDepth> replies;
+    // `released`, in steps of half the ring. A sender that waits for a cell polls this, and so does
+    // not take a cache line from the receiver at every message.
+    alignas(128) std::atomic<uint64_t> roughly_released;
     alignas(128) std::atomic<bool> aborted;
     alignas(128) std::atomic<bool> borrowing;
     alignas(128) mutable Errand errand;  // The other end claims and finishes it.
@@ -92,12 +95,21 @@ class RingLink : public Link {
 
   // Whether the peer has released the messages up to `number`, which may have wrapped below zero.
   bool Released(uint64_t number) {
-    if (static_cast<int64_t>(known_released_ - number) >= 0) return true;
+    if (KnownReleased(number)) return true;
     known_released_ = theirs_->released.load(std::memory_order_acquire);
     return known_released_ >= number;
   }
 
-  bool NextCellIsFree() { return Released(sent_ + 1 - kCells); }
+  bool KnownReleased(uint64_t number) const {
+    return static_cast<int64_t>(known_released_ - number) >= 0;
+  }
+
+  bool NextCellIsFree() {
+    if (KnownReleased(sent_ + 1 - kCells)) return true;
+    known_released_ =
+        std::max(known_released_, theirs_->roughly_released.load(std::memory_order_acquire));
+    return KnownReleased(sent_ + 1 - kCells);
+  }
   Cell& next_cell() const { return mine_->cells[sent_ % kCells]; }
   const Cell& oldest_cell() const { return theirs_->cells[received_ % kCells]; }
 
@@ -108,6 +120,8 @@ class RingLink : public Link {
     cell.signature = signature;
     cell.number.store(static_cast<uint8_t>(++sent_), std::memory_order_release);
     Count(traffic_.payload_sent, bytes);
+    // The peer read the next cell a lap ago. Taking it back now spares the next message that wait.
+    if (KnownReleased(sent_ + 1 - kCells)) PrefetchForWriting(&next_cell());
   }
 
   // The oldest cell, if the peer has published it.
@@ -137,6 +151,8 @@ class RingLink : public Link {
     const bool intact = !message_.on_loan || EndBorrowing();
     Count(traffic_.wire_received, sizeof(Cell) + message_.bytes);
     mine_->released.store(++received_, std::memory_order_release);
+    if (received_ % (kCells / 2) == 0)
+      mine_->roughly_released.store(received_, std::memory_order_release);
     return intact;
   }
 
