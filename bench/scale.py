@@ -72,7 +72,7 @@ def measure(build: Path, ranks: int, servers: int, idle: float) -> tuple[float, 
             await_reports(job, ranks)
             cells += footprint(pids)
 
-            time.sleep(min(idle, 7))  # Heartbeats slow down once a job is seen to be idle.
+            time.sleep(min(1.2 * idle, 12))  # Heartbeats slow down once a job is seen to be idle.
             began, before = time.monotonic(), cpu_seconds([job.pid, *pids])
             time.sleep(idle)
             share = (cpu_seconds([job.pid, *pids]) - before) / (time.monotonic() - began)

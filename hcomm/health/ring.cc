@@ -8,11 +8,13 @@ namespace {
 constexpr size_t kNeighboursEachWay = 2;
 constexpr size_t kMostVerdicts = 4096;
 constexpr Duration kGoodbyeWithin = std::chrono::milliseconds(600);
-constexpr int kFewestTicks = 6;
+constexpr int kFewestTicks = 8;
+constexpr int kFewestIdleTicks = 3;
 constexpr Duration kLongestTick = std::chrono::seconds(1);
-// Waking is nearly all that an idle rank costs. A rank that waits for a peer asks it directly, so
-// the slower beat delays only the news that nobody is waiting for.
-constexpr Duration kLongestIdleTick = std::chrono::seconds(5);
+// Waking is nearly all that an idle rank costs, so a whole idle job beats only this often. A rank
+// that waits for a peer asks it directly, so this delays only the news that nobody is waiting for.
+constexpr Duration kIdleTickPerRank = std::chrono::milliseconds(40);
+constexpr Duration kLongestIdleTick = std::chrono::seconds(10);
 
 wire::Note NoteOf(const wire::Loss& loss) {
   wire::Note note;
@@ -30,7 +32,14 @@ wire::Note NoteOf(const wire::Verdict& verdict) {
 
 Ring::Ring(Reactor& reactor, const Roster& roster, Exchange& exchange, Shelf& shelf,
            Duration timeout)
-    : reactor_(reactor), roster_(roster), exchange_(exchange), shelf_(shelf), timeout_(timeout) {}
+    : reactor_(reactor),
+      roster_(roster),
+      exchange_(exchange),
+      shelf_(shelf),
+      timeout_(timeout),
+      tick_(std::min(timeout / kFewestTicks, kLongestTick)),
+      idle_tick_(std::clamp<Duration>(kIdleTickPerRank * std::ssize(roster.members), tick_,
+                                      std::min(timeout / kFewestIdleTicks, kLongestIdleTick))) {}
 
 void Ring::Start() {
   for (const uint32_t rank : Neighbours(/*ahead=*/false)) neighbours_.insert(rank);
@@ -38,7 +47,7 @@ void Ring::Start() {
     neighbours_.insert(rank);
     exchange_.Ping(rank);
   }
-  TickAfter(kLongestTick);
+  TickAfter(tick_);
 }
 
 std::vector<uint32_t> Ring::Neighbours(bool ahead) const {
@@ -128,9 +137,8 @@ void Ring::SayGoodbye(bool exiting) {
   exchange_.SendEverywhere(NoteOf(loss));
 }
 
-void Ring::TickAfter(Duration longest) {
-  const Duration tick = std::min(timeout_ / kFewestTicks, longest);
-  reactor_.After(tick, [this, tick] { Tick(tick); });
+void Ring::TickAfter(Duration length) {
+  reactor_.After(length, [this, length] { Tick(length); });
 }
 
 // A tick adds no more silence than its own length, however late it comes. A rank that was itself
@@ -139,7 +147,7 @@ void Ring::Tick(Duration length) {
   const std::map<uint32_t, Duration> overdue = exchange_.CountSilence(length);
   bool idle = overdue.empty() || timeout_ == kForever;
   for (const auto& [id, book] : shelf_.open()) idle &= !book->Sample();
-  TickAfter(idle ? kLongestIdleTick : kLongestTick);
+  TickAfter(idle ? idle_tick_ : tick_);
   if (timeout_ == kForever) return;
   for (const auto& [rank, silence] : overdue) {
     if (silence < timeout_ || rank == roster_.rank) {

@@ -35,7 +35,7 @@ class Ring {
   void AwaitGoodbye(wire::Loss loss);
   void Repair();
   void Spread(const wire::Note& note);
-  void TickAfter(Duration longest);
+  void TickAfter(Duration length);
   void Tick(Duration length);
 
   Reactor& reactor_;
@@ -43,6 +43,8 @@ class Ring {
   Exchange& exchange_;
   Shelf& shelf_;
   const Duration timeout_;
+  const Duration tick_;
+  const Duration idle_tick_;
   std::set<uint32_t> neighbours_;
   std::set<uint32_t> distrusted_;
   std::deque<wire::Verdict> verdicts_;  // The latest, also of communicators that are not ours.
