@@ -130,6 +130,8 @@ class Client {
     member.set_cpus(&cpus, sizeof(cpus));
     member.set_buffer_bytes(settings_.buffer_bytes);
     member.set_transport(settings_.transport);
+    member.set_deterministic(settings_.determinism.value_or(Determinism::kOff) !=
+                             Determinism::kOff);
     member.set_on_gpu(DevicesAreGpus());
     channel_->Send(message.SerializeAsString());
   }
@@ -200,6 +202,8 @@ class Client {
                                              .port = static_cast<uint16_t>(member.port())}};
       roster.members.push_back({endpoint, member.host_name(), member.pid(), member.device()});
       roster.buffer_bytes = std::min(roster.buffer_bytes, member.buffer_bytes());
+      // A rank that ignores the measurement must still choose the same algorithms as the others.
+      if (member.deterministic()) roster.round_trip = {};
     }
     NoteCrowding(heard, roster);
     return CheckReach();

@@ -113,7 +113,10 @@ size_t Fabric::SlotBytes(Lane lane) const {
   }
   const size_t wanted = std::clamp(kLaneBudget / slots, kSmallestEfficientSlot,
                                    networked ? kLargestNetworkSlot : kLargestMemorySlot);
-  const size_t allowed = std::max(ledger_->node()->roster().buffer_bytes / slots, kSmallestSlot);
+  // A link can have one more slot each way, for what the kernel refuses to copy.
+  const size_t most_slots = slots + slots / kSlotDepth;
+  const size_t allowed =
+      std::max(ledger_->node()->roster().buffer_bytes / most_slots, kSmallestSlot);
   return std::bit_floor(std::min(wanted, allowed));
 }
 

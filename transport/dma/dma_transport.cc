@@ -297,9 +297,10 @@ class DmaLink final : public RingLink {
   // Does nothing if the caller can as well read the loan where it lies. `to` may be null.
   void StartFetch(const Cell& cell, std::byte* to) {
     const auto [lent, reply, copier, stores] = cell.places;
+    const bool by_kernel = stores == Stores::kCached && cell.bytes >= kSmallestPrivateLoan;
     const uint64_t place = to == nullptr || copier == Copier::kReceiver
                                ? kNowhere
-                               : PlaceOf(to, cell.bytes, stores == Stores::kCached);
+                               : PlaceOf(to, cell.bytes, by_kernel);
     if (place == kNowhere && !IsPrivate(lent)) return;
     fetch_ = {to != nullptr ? to : BackedSlot(kInbox, cell.bytes), cell.bytes};
     if (fetch_.to == nullptr) return;

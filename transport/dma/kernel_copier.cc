@@ -1,6 +1,9 @@
 #include "transport/dma/kernel_copier.h"
 
 #include <sys/uio.h>
+#include <sys/utsname.h>
+
+#include <cstring>
 
 namespace hcclx {
 namespace {
@@ -8,7 +11,16 @@ namespace {
 // The pid of a peer that has died can pass to another process.
 constexpr Duration kTrustPidFor = std::chrono::milliseconds(1);
 
+// Before Linux 5.11, a fork in the peer could turn a write that was under way to the child's page.
+bool WritesSurviveAFork() {
+  utsname system{};
+  return uname(&system) == 0 && strverscmp(system.release, "5.11") >= 0;
+}
+
 }  // namespace
+
+KernelCopier::KernelCopier(int pid, const Passport& passport)
+    : pid_(WritesSurviveAFork() ? pid : 0), passport_(&passport) {}
 
 bool KernelCopier::Read(uint64_t address, std::span<std::byte> into) {
   return ConfirmPeer() && Move(process_vm_readv, address, into.data(), into.size());

@@ -19,7 +19,7 @@ class KernelCopier {
  public:
   KernelCopier() = default;
   // A pid of zero can never be reached. The peer fills its passport in before it lends anything.
-  KernelCopier(int pid, const Passport& passport) : pid_(pid), passport_(&passport) {}
+  KernelCopier(int pid, const Passport& passport);
 
   // Until a copy has failed. Many systems forbid them all, and some kinds of memory refuse them.
   bool usable() const { return pid_ != 0; }

@@ -44,8 +44,8 @@ class CudaGpu final : public Gpu {
 
   absl::Status Open(int ordinal) {
     ordinal_ = ordinal;
-    HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
-    patience_ = settings.exec_timeout;
+    // A bad variable is named when a communicator is made.
+    patience_ = ReadSettings().value_or(Settings()).exec_timeout;
     CUdevice device = 0;
     HCCLX_RETURN_IF_ERROR(Check(driver_.cuDeviceGet(&device, ordinal), "find the card"));
     HCCLX_RETURN_IF_ERROR(
