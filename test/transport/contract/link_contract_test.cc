@@ -1,5 +1,6 @@
 // What transport/link.h promises, checked on every backend.
 #include "base/backoff.h"
+#include "test/support/sanitizers.h"
 #include "test/transport/contract/link_fixture.h"
 
 namespace hcclx {
@@ -237,6 +238,10 @@ TEST_P(LinkContract, CommunicatorsAndLanesDoNotMix) {
 }
 
 TEST_P(LinkContract, TwoThreadsStreamRandomMessagesBothWays) {
+  if (test::kSanitized && SharesMemory() && GetParam().gpu != nullptr && !GetParam().one_process) {
+    GTEST_SKIP()
+        << "the ends share the payload's address but not the flag's, which looks like a race";
+  }
   constexpr uint64_t kMessages = 3000;
   const auto size_of = [](uint64_t number) {
     const uint64_t hash = number * 0x9e3779b97f4a7c15 >> 32;
