@@ -7,10 +7,6 @@
 namespace hcclx {
 namespace {
 
-size_t BytesToNextLine(const std::byte* address) {
-  return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
-}
-
 // It waits for memory, so wider vectors would add nothing.
 template <bool kClaims>
 void CopyAhead(std::byte* to, const std::byte* from, size_t bytes) {

@@ -27,6 +27,10 @@ inline constexpr size_t kCacheLine = 64;
 // How far ahead of a loop to prefetch. Never pass its end: those lines may be another core's.
 inline constexpr size_t kPrefetchBytes = 1024;
 
+inline size_t BytesToNextLine(const std::byte* address) {
+  return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
+}
+
 // Processors fetch ahead for loads far better than for stores.
 [[gnu::always_inline]] inline void PrefetchForWriting(const void* address) {
 #if defined(__x86_64__)

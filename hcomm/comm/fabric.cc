@@ -103,18 +103,19 @@ Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
 // The same on every rank, because tiles must line up.
 size_t Fabric::SlotBytes(Lane lane) const {
   if (lane == Lane::kBarrier) return kSmallestSlot;
-  const size_t slots = size_t{2} * kSlotDepth * std::max<size_t>(transports_.size() - 1, 1);
+  const size_t peers = std::max<size_t>(transports_.size() - 1, 1);
+  const size_t slots = peers * 2 * kSlotDepth;
   const bool networked = std::ranges::any_of(transports_, &Transport::uses_network);
   if (gpu_ && !networked) {
     // Each tile waits for the card. Slots there exist only for what cannot be lent, one or two
     // deep.
-    const size_t share = ledger_->node()->roster().buffer_bytes / (slots / 2 / kSlotDepth);
+    const size_t share = ledger_->node()->roster().buffer_bytes / peers;
     return std::bit_floor(std::clamp(share, kSmallestSlot, kLargestGpuSlot));
   }
   const size_t wanted = std::clamp(kLaneBudget / slots, kSmallestEfficientSlot,
                                    networked ? kLargestNetworkSlot : kLargestMemorySlot);
   // A link can have one more slot each way, for what the kernel refuses to copy.
-  const size_t most_slots = slots + slots / kSlotDepth;
+  const size_t most_slots = peers * 2 * (kSlotDepth + 1);
   const size_t allowed =
       std::max(ledger_->node()->roster().buffer_bytes / most_slots, kSmallestSlot);
   return std::bit_floor(std::min(wanted, allowed));

@@ -39,10 +39,6 @@ constexpr size_t kWide = hn::MaxLanes(Wide());
 constexpr size_t kNarrow = 16;
 constexpr size_t kGroup = 4 * kWide;  // What one turn of a main loop covers.
 
-HWY_INLINE size_t BytesToNextLine(const std::byte* address) {
-  return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
-}
-
 // ---- Stores
 
 // Pieces of 16 bytes ask no more alignment than malloc gives. So destinations
