@@ -20,6 +20,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib64)
 set(CMAKE_INSTALL_RPATH $ORIGIN/../lib64)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)  # A build can be taken to a machine that has a GPU.
 # -fPIC for programs too, so that they share the library's precompiled header.
 add_compile_options(-fPIC -Wall -Wextra -Wno-missing-field-initializers)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -11,6 +10,10 @@ import pytest
 
 # The caller's settings and launcher must not reach the jobs under test.
 _FOREIGN = ("HCCL", "ASCEND_", "NPU_", "RANK", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="never skip a test of the GPU")
 
 
 def pytest_configure():
@@ -44,18 +47,18 @@ def simulated_cuda(build_dir):
     folder = build_dir / "simulated-cuda"
     if not folder.is_dir():
         pytest.skip("this build has no CUDA device: put nvcc on PATH")
-    return {"HCCLX_DEVICE": "cuda", "LD_LIBRARY_PATH": folder}
+    path = [str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    return {"HCCLX_DEVICE": "cuda", "LD_LIBRARY_PATH": ":".join(path)}
 
 
 @pytest.fixture(scope="session")
-def gpu(simulated_cuda):
+def gpu(request):
     """The variables that put a program on this machine's GPUs."""
-    listing = ["nvidia-smi", "-L"]
-    if (
-        not shutil.which(listing[0])
-        or b"GPU 0" not in subprocess.run(listing, capture_output=True).stdout
-    ):
-        pytest.skip("needs an NVIDIA GPU, and nvidia-smi lists none")
+    if not request.config.getoption("require_gpu"):
+        request.getfixturevalue("simulated_cuda")  # Skips a build that has no CUDA device.
+        listing = subprocess.run("nvidia-smi -L", shell=True, capture_output=True).stdout
+        if b"GPU 0" not in listing:
+            pytest.skip("needs an NVIDIA GPU, and nvidia-smi lists none")
     return {"HCCLX_DEVICE": "cuda"}
 
 
