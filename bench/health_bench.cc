@@ -28,7 +28,7 @@ void CheckCall(benchmark::State& state) {
       benchmark::DoNotOptimize(theirs);
       benchmark::DoNotOptimize(theirs == call.signature);
     }
-    vigil.End(*ledger);
+    vigil.Advanced();
     ledger->Completed(call);
   }
 }
@@ -42,7 +42,7 @@ void CheckBlockedPoll(benchmark::State& state) {
   for ([[maybe_unused]] auto iteration : state) {
     benchmark::DoNotOptimize(vigil.Blocked(*ledger, call, obstacle).ok());
   }
-  vigil.End(*ledger);
+  vigil.Advanced();
 }
 BENCHMARK(CheckBlockedPoll);
 

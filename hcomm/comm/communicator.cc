@@ -201,7 +201,7 @@ void Communicator::Skip(Operation operation) {
   const std::lock_guard lock(lock_);
   if (!ready()) return;
   Ledger& ledger = *fabric_->ledger();
-  ledger.Skipped(
+  ledger.Issued(
       {{.sequence = ledger.next_sequence(), .operation = static_cast<uint8_t>(operation)}});
 }
 

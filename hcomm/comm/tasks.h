@@ -104,7 +104,7 @@ class CallTask final : public Task {
     const Progress progress = work_.Run();
     if (progress == Progress::kDone) {
       ended_ = true;
-      vigil_.End(ledger_);
+      vigil_.Advanced();
       ledger_.Completed(work_.call());
       work_.Finish();
     } else if (progress == Progress::kAdvanced) {
@@ -130,7 +130,7 @@ class CallTask final : public Task {
   [[gnu::cold, gnu::noinline]] Progress GiveUp() {
     ended_ = true;
     work_.Abandon();
-    vigil_.End(ledger_);
+    vigil_.Advanced();
     return Progress::kDone;
   }
 

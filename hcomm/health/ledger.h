@@ -52,12 +52,9 @@ class Ledger {
 
   // The members below are on the path of every call: inline, with no atomic read-modify-write.
 
-  // One thread at a time calls these three.
+  // One thread at a time calls these two.
   uint64_t next_sequence() const { return tally_.history.next_sequence(); }
   void Issued(const Call& call) { tally_.history.Add(call); }
-  // A collective with nothing to move, which is over at once. Only its sequence and operation are
-  // set.
-  void Skipped(const Call& call) { tally_.history.Add(call); }
   // By the thread that ran the call. For Lane::kMessage there may be several at once.
   void Completed(const Call& call) { tally_.history.Complete(call); }
 
@@ -101,7 +98,7 @@ class Ledger {
 // Watches over one running call. Used by one thread at a time; at most 32 bytes.
 class Vigil {
  public:
-  // Call after progress.
+  // Call after progress, and when the call ends, however it does.
   void Advanced() {
     polls_ = 0;
     if (stall_ != nullptr) [[unlikely]] {
@@ -116,9 +113,6 @@ class Vigil {
     if (++polls_ < kFreePolls) return absl::OkStatus();
     return Check(ledger, call, obstacle);
   }
-
-  // Call when the call ends, however it does.
-  void End(Ledger& /*ledger*/) { Advanced(); }
 
  private:
   static constexpr uint64_t kFreePolls = 8;
