@@ -26,20 +26,19 @@ void CopyAhead(std::byte* to, const std::byte* from, size_t bytes) {
   if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
 }
 
-}  // namespace
-
-// A core of the Skylake server family streams more slowly than it writes through its cache. Other
-// processors gain up to 40% from not reading what they overwrite.
-Stores FastestUncachedStores() {
+bool IsSkylakeServer() noexcept {
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
-      __builtin_cpu_is("cooperlake")) {
-    return Stores::kMixed;
-  }
+  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+         __builtin_cpu_is("cooperlake");
+#else
+  return false;
 #endif
-  return Stores::kStreaming;
 }
+
+}  // namespace
+
+bool prefetching_pays = IsSkylakeServer();
 
 void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes) {
   CopyAhead</*kClaims=*/false>(to, from, bytes);
@@ -52,10 +51,13 @@ void CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes) {
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes) {
   size_t at = 0;
 #if defined(__x86_64__)
+  // The source is in main memory too, and a page ahead hides that better than the processor does.
+  constexpr size_t kAhead = 4096;
   if (bytes >= kCacheLine) {
     at = BytesToNextLine(to);
     std::memcpy(to, from, at);
     for (; bytes - at >= kCacheLine; at += kCacheLine) {
+      if (bytes - at > kAhead) __builtin_prefetch(from + at + kAhead);
       const auto* source = reinterpret_cast<const __m128i*>(from + at);
       auto* line = reinterpret_cast<__m128i*>(to + at);
       for (int part = 0; part < 4; ++part) {

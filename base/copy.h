@@ -17,10 +17,14 @@ enum class Stores : uint8_t {
 // A call this large will have left the cache before anyone reads its result.
 inline constexpr uint64_t kOutgrowsCache = 8 << 20;
 
-Stores FastestUncachedStores();
+// True on the Skylake server family, whose cores gain from prefetching all that they touch, and
+// stream more slowly than they write through the cache. On Zen 5 such prefetches lose up to two
+// thirds of the speed: its memcpy need not read what it overwrites. Only tests change this.
+extern bool prefetching_pays;
 
 inline Stores StoresFor(uint64_t result_bytes) {
-  return result_bytes < kOutgrowsCache ? Stores::kCached : FastestUncachedStores();
+  if (result_bytes < kOutgrowsCache) return Stores::kCached;
+  return prefetching_pays ? Stores::kMixed : Stores::kStreaming;
 }
 
 inline constexpr size_t kCacheLine = 64;
@@ -41,13 +45,19 @@ inline size_t BytesToNextLine(const std::byte* address) {
 #endif
 }
 
-// Faster than memcpy where the destination is in main memory or in another core's cache.
+// For a destination in main memory or in another core's cache.
 void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes);
 
 // The same, but takes the source's lines out of other cores' caches, ready to be overwritten.
 void CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes);
 
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes);
+
+// Into memory that another core has read, and is about to read again.
+inline void Stage(std::byte* slot, const std::byte* from, size_t bytes) {
+  if (prefetching_pays) return PrefetchingCopy(slot, from, bytes);
+  std::memcpy(slot, from, bytes);
+}
 
 // Does nothing if `from` is null or is `to`.
 inline void Copy(std::byte* to, const std::byte* from, size_t bytes, Stores stores) {

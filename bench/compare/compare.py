@@ -26,7 +26,9 @@ from report import Measurement
 
 FORMAT_VERSION = 1
 CHARTED = ("allreduce", "reduce-scatter", "allreduce-8", "tcp")
-# After the first round, a peer runs again only if it came this close to the best at some size.
+# A peer's first rounds may all fall in a slow spell of the machine. After this many, it runs again
+# only if it has come this close to the best at some size.
+OPEN_ROUNDS = 3
 CLOSE = 1.3
 
 
@@ -127,7 +129,7 @@ class Comparison:
                 (contender.name, launch)
                 for contender in self.contenders
                 for launch in contender.launches(case, folder)
-                if round_ == 0 or self.still_counts(case, contender.name, launch.setting)
+                if round_ < OPEN_ROUNDS or self.still_counts(case, contender.name, launch.setting)
             ]
             for name, launch in reversed(launches) if round_ % 2 else launches:
                 self.run_launch(case, round_, name, launch, folder)

@@ -59,6 +59,8 @@ HWY_INLINE bool Streams(Stores stores, bool first, const std::byte* to) {
          reinterpret_cast<uintptr_t>(to) % kNarrow == 0;
 }
 
+HWY_INLINE size_t PrefetchEnd(size_t end) { return prefetching_pays ? end : 0; }
+
 // These two ask for the group that the loop will reach some turns later.
 HWY_INLINE void PrefetchSource(const std::byte* from) {
 #pragma GCC unroll 4
@@ -200,8 +202,9 @@ struct Kernel {
     std::byte* second = destinations.back();
     const bool stream_first = Streams(stores, true, first + at);
     const bool stream_second = Streams(stores, second == first, second + at);
+    const size_t prefetch_end = PrefetchEnd(end);
     for (; at < end; at += kGroup) {
-      if (at + kPrefetchBytes < end) {
+      if (at + kPrefetchBytes < prefetch_end) {
         if (!stream_first) PrefetchDestination(first + at);
         if (!stream_second && second != first) PrefetchDestination(second + at);
         PrefetchSource(left + at);
@@ -219,6 +222,7 @@ struct Kernel {
   static HWY_INLINE void ManySources(Sources sources, Destinations destinations, size_t at,
                                      size_t end, Stores stores) {
     const Wide w;
+    const size_t prefetch_end = PrefetchEnd(end);
     for (; at < end; at += kGroup) {
       auto a = Format::Load(w, sources[0] + at);
       auto b = Format::Load(w, sources[0] + at + kWide);
@@ -234,7 +238,7 @@ struct Kernel {
                         Format::Finish(w, d)};
       for (std::byte* to : destinations) {
         const bool streaming = Streams(stores, to == destinations[0], to + at);
-        if (!streaming && at + kPrefetchBytes < end) PrefetchDestination(to + at);
+        if (!streaming && at + kPrefetchBytes < prefetch_end) PrefetchDestination(to + at);
         StoreGroup(group, to + at, streaming);
       }
     }

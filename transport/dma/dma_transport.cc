@@ -99,8 +99,7 @@ class DmaLink final : public RingLink {
   struct Slot {
     uint64_t user = 0;  // The number of the last message staged here.
     size_t populated = 0;
-    bool invited = false;             // The peer may have left a reply here.
-    Stores stores = Stores::kCached;  // For that reply.
+    bool invited = false;  // The peer may have left a reply here.
     uint32_t replies_read = 0;
   };
 
@@ -131,7 +130,7 @@ class DmaLink final : public RingLink {
     if (lent == kNowhere) {
       std::byte* slot = FreeSlot(bytes);
       if (slot == nullptr) return false;
-      PrefetchingCopy(slot, data.data(), bytes);
+      Stage(slot, data.data(), bytes);
     } else {
       last_loan_ = sent_ + 1;
       lent_[sent_ % kCells] = data.data();
@@ -143,7 +142,6 @@ class DmaLink final : public RingLink {
       if (lent == kNowhere && reply == kNowhere) {
         reply = kSameSlot;
         slots_[next_slot_].invited = true;
-        slots_[next_slot_].stores = loan.stores;
       }
     }
     cell.places = {lent, reply, loan.copier, loan.stores};
@@ -164,7 +162,7 @@ class DmaLink final : public RingLink {
           WritePeer(order->place + order->offset, data, cell.places.stores));
     }
     kernel_.GiveUp();
-    PrefetchingCopy(SlotAt(1 - side_, kInbox), data.data(), data.size());
+    Stage(SlotAt(1 - side_, kInbox), data.data(), data.size());
     theirs_->errand.Finish(/*done=*/true);
   }
 
@@ -288,7 +286,7 @@ class DmaLink final : public RingLink {
   // The slot is about to be filled again, so its lines should come back for good.
   const std::byte* TakeReply(const Cell& cell, std::byte* to) {
     std::byte* slot = SlotAt(side_, cell.slot);
-    if (fetch_.to == nullptr && to != nullptr && slots_[cell.slot].stores != Stores::kStreaming) {
+    if (prefetching_pays && fetch_.to == nullptr && to != nullptr) {
       CopyAndClaim(fetch_.to = to, slot, cell.bytes);
     }
     return fetch_.to == nullptr ? slot : fetch_.to;

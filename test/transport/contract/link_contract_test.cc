@@ -159,7 +159,9 @@ TEST_P(LinkContract, AReplyForForeignMemorySurvivesLaterMessages) {
 }
 
 TEST_P(LinkContract, AReplyInASlotMayLandInTheReceiversMemory) {
-  for (const size_t bytes : kSizes) {
+  for (size_t turn = 0; turn < 2 * std::size(kSizes); ++turn) {
+    const size_t bytes = kSizes[turn / 2];
+    prefetching_pays = !prefetching_pays;  // Both kinds of processor, ending with this one.
     Bytes place(bytes);
     ASSERT_TRUE(a_->Send(SignatureOf(0), Payload(0, bytes), {.reply = place.data()}));
     std::byte* reply = Await(*a_, *b_).reply;
