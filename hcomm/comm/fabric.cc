@@ -6,12 +6,6 @@
 namespace hcclx {
 namespace {
 
-// For the staging slots of one lane's links, in both directions.
-constexpr size_t kLaneBudget = 7 << 20;
-constexpr size_t kLargestMemorySlot = 256 << 10;
-constexpr size_t kLargestNetworkSlot = 512 << 10;
-// Below this, the cost per message shows. Only HCCL_BUFFSIZE can force a slot smaller.
-constexpr size_t kSmallestEfficientSlot = 16 << 10;
 constexpr size_t kSmallestSlot = 4 << 10;
 constexpr size_t kLargestGpuSlot = 1 << 30;
 
@@ -104,7 +98,6 @@ Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
 size_t Fabric::SlotBytes(Lane lane) const {
   if (lane == Lane::kBarrier) return kSmallestSlot;
   const size_t peers = std::max<size_t>(transports_.size() - 1, 1);
-  const size_t slots = peers * 2 * kSlotDepth;
   const bool networked = std::ranges::any_of(transports_, &Transport::uses_network);
   if (gpu_ && !networked) {
     // Each tile waits for the card. Slots there exist only for what cannot be lent, one or two
@@ -112,13 +105,11 @@ size_t Fabric::SlotBytes(Lane lane) const {
     const size_t share = ledger_->node()->roster().buffer_bytes / peers;
     return std::bit_floor(std::clamp(share, kSmallestSlot, kLargestGpuSlot));
   }
-  const size_t wanted = std::clamp(kLaneBudget / slots, kSmallestEfficientSlot,
-                                   networked ? kLargestNetworkSlot : kLargestMemorySlot);
   // A link can have one more slot each way, for what the kernel refuses to copy.
   const size_t most_slots = peers * 2 * (kSlotDepth + 1);
   const size_t allowed =
       std::max(ledger_->node()->roster().buffer_bytes / most_slots, kSmallestSlot);
-  return std::bit_floor(std::min(wanted, allowed));
+  return std::bit_floor(std::min(TileBytesFor(transports_.size(), networked), allowed));
 }
 
 Link& Fabric::LinkTo(Lane lane, uint32_t peer) {

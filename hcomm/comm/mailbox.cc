@@ -55,7 +55,8 @@ Progress Mailbox::Send(Transit& transfer) {
   if (bytes > 0) {
     // Sending into a full socket would only copy the tile into the link's queue.
     const bool full = networked_ && !link_.Settle(link_.Mark());
-    const Loan loan = {.data = bytes >= kSmallestLoan || gpu_ != nullptr,
+    const bool lends = WorthLending(bytes, /*awaits_reply=*/false, /*sender_receives=*/false);
+    const Loan loan = {.data = lends || gpu_ != nullptr,
                        .copier = CopierFor(bytes, /*sender_receives=*/false),
                        .stores = StoresFor(transfer.bytes)};
     if (full ||

@@ -134,7 +134,8 @@ bool Executor::Perform(const Action& action) {
   const Place& destination = action.destinations[0];
   switch (action.kind) {
     case Plan::Kind::kSend: {
-      const bool lends = bytes >= kSmallestLoan || gpu_ != nullptr;
+      const bool lends =
+          WorthLending(bytes, action.invites_reply, job.plan->receives) || gpu_ != nullptr;
       const Loan loan = {.data = lends && source.space != Space::kScratch &&
                                  (job.plan->lends_in_place || !job.in_place),
                          .copier = job.kernel == nullptr ? CopierFor(bytes, job.plan->receives)

@@ -73,6 +73,13 @@ inline const Message* PeekBriefly(Link& link, const Signature& expected, std::sp
 // A loan ends in a wait for the peer, which takes longer than staging a shorter payload.
 inline constexpr size_t kSmallestLoan = 2 << 10;
 
+// In a crowd, that wait lasts until the peer has had a turn on a core. It is free for a sender that
+// awaits a reply anyway, and dearest for one that receives nothing and so could run ahead.
+inline bool WorthLending(size_t bytes, bool awaits_reply, bool sender_receives) {
+  if (!Backoff::crowded()) return bytes >= kSmallestLoan;
+  return awaits_reply || bytes >= (sender_receives ? 8 << 10 : 64 << 10);
+}
+
 // For a call that only moves data. A sender does not copy if it may lack a core, or for a payload
 // that takes no longer than arranging it would.
 inline constexpr size_t kSmallestSenderCopy = 64 << 10;

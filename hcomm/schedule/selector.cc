@@ -1,6 +1,7 @@
 #include "hcomm/schedule/selector.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace hcclx {
@@ -13,16 +14,14 @@ constexpr double kSumPerByte = 0.02e-9;
 // A rank that has just been given its core back finds its links' cache lines cold.
 constexpr double kColdMessage = 0.15e-6;
 
-// Of a chunk. Tiles shrink as a job grows, to bound its staging memory.
-double TilesOf(double bytes, double ranks) {
-  return std::max(1.0, bytes / std::clamp<double>((1 << 20) / ranks, 16 << 10, 128 << 10));
-}
-
 // Sums the phases of an algorithm. A phase takes its dependent hops, plus the work of its busiest
 // rank and of the other ranks that share its core.
 class Estimate {
  public:
-  Estimate(double ranks, double ranks_per_core) : ranks_(ranks), crowd_(ranks_per_core) {}
+  Estimate(double ranks, double ranks_per_core, size_t tile_bytes)
+      : ranks_(ranks), crowd_(ranks_per_core), tile_bytes_(static_cast<double>(tile_bytes)) {}
+
+  double TilesOf(double chunk_bytes) const { return std::max(1.0, chunk_bytes / tile_bytes_); }
 
   // `messages` and `bytes` count what the busiest rank sends and receives; `share` is the average
   // rank's part of that.
@@ -39,20 +38,20 @@ class Estimate {
 
   // `rounds` reduce-scatters or allgathers among `ranks`, of `bytes` in all.
   void Rounds(const LinkModel& link, bool ring, double ranks, double bytes, double rounds = 1) {
-    const double tiles = TilesOf(bytes / rounds / ranks, ranks_);
+    const double tiles = TilesOf(bytes / rounds / ranks);
     Phase(link, tiles * rounds * (ring ? ranks - 1 : 1), 2 * tiles * rounds * (ranks - 1),
           2 * bytes * (ranks - 1) / ranks * (ring || ranks <= 2 ? 1 : link.many_flows));
   }
 
   // A leader hears from, or tells, each of `ranks`, who are `share` of the job.
   void Star(const LinkModel& link, double ranks, double bytes, double share = 1) {
-    const double tiles = TilesOf(bytes, ranks_);
+    const double tiles = TilesOf(bytes);
     Phase(link, tiles, tiles * (ranks - 1), bytes * (ranks - 1), share * 2 / ranks);
   }
 
   // `hops` times over, each taking part swaps the whole buffer with `partners` others.
   void Swap(const LinkModel& link, double hops, double partners, double bytes, double share = 1) {
-    const double tiles = TilesOf(bytes, ranks_);
+    const double tiles = TilesOf(bytes);
     Phase(link, tiles * hops, 2 * tiles * hops * partners, 2 * hops * partners * bytes, share);
   }
 
@@ -66,6 +65,7 @@ class Estimate {
 
   double ranks_;
   double crowd_;
+  double tile_bytes_;
   double seconds_ = 0;
 };
 
@@ -101,6 +101,15 @@ LinkModel NetworkModelFor(double round_trip) {
   constexpr double kWindow = 128 << 10;
   if (round_trip < kFarRoundTrip) return kNetworkModel;
   return {round_trip / 2, kNetworkModel.per_message, round_trip / kWindow};
+}
+
+// Tiles shrink as a job grows, so that four slots each way to every peer fit a budget. But they
+// stop where the cost per message would show: at 16 KiB, 32 ranks on 4 servers take twice as long.
+size_t TileBytesFor(size_t ranks, bool networked) {
+  constexpr size_t kBudget = 7 << 20;
+  const size_t smallest = networked ? 128 << 10 : 64 << 10;
+  const size_t slots = 8 * std::max<size_t>(ranks - 1, 1);
+  return std::bit_floor(std::clamp(kBudget / slots, smallest, 4 * smallest));
 }
 
 std::vector<Algorithm> Candidates(const Request& request, const Topology& topology) {
@@ -147,10 +156,11 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   const LinkModel& outside = machine.outside;
   const LinkModel& any = servers > 1 ? outside : inside;
   const bool in_memory = inside.per_byte <= kSharedMemoryModel.per_byte;
-  Estimate estimate(ranks, machine.ranks_per_core);
+  Estimate estimate(ranks, machine.ranks_per_core,
+                    TileBytesFor(topology.size(), servers > 1 || !in_memory));
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
-    const double tiles = TilesOf(size, ranks);
+    const double tiles = estimate.TilesOf(size);
     if (ranks > servers) estimate.Phase(inside, 0, tiles, size);
     if (servers > 1) estimate.Phase(outside, 0, tiles, size, servers / ranks);
     // The first tile walks the whole chain.

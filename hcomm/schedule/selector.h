@@ -23,6 +23,9 @@ inline constexpr LinkModel kNetworkModel = {10e-6, 5e-6, 0.2e-9, 1.05};
 // kNetworkModel, unless a measured round trip shows that the servers are far apart.
 LinkModel NetworkModelFor(double round_trip);
 
+// How much of a chunk moves at a time, unless HCCL_BUFFSIZE allows less.
+size_t TileBytesFor(size_t ranks, bool networked);
+
 struct Machine {
   LinkModel inside = kSharedMemoryModel;
   LinkModel outside = kNetworkModel;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/backoff.h"
 #include "base/copy.h"
 #include "transport/device/arena.h"
 #include "transport/dma/gpu_dma_link.h"
@@ -12,8 +11,6 @@
 namespace hcclx {
 namespace {
 
-// In a crowd, a loan comes back only after the peer has had a turn on a core.
-constexpr size_t kSmallestLoanInACrowd = 8 << 10;
 // Below this, two copies are quicker than a system call.
 constexpr size_t kSmallestPrivateLoan = 128 << 10;
 constexpr uint8_t kNoSlot = 0xff;
@@ -47,7 +44,6 @@ class DmaLink final : public RingLink {
       PublishCell(cell, signature, data.size(), Payload::kInline);
       return true;
     }
-    if (data.size() < kSmallestLoanInACrowd && Backoff::crowded()) loan = {};
     return SendLong(cell, signature, data, loan);
   }
 
