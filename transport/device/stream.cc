@@ -229,10 +229,14 @@ void Stream::Work() {
     if (abandoned) eager_ = true;
     if (woken || abandoned) RunUnattended();
     interval = woken || abandoned ? kFirstLook : std::min(interval * 2, kRarestLook);
-    quiet = enqueued() == seen_enqueued && idle() ? quiet + interval : Duration();
+    // A thread that waits wakes the worker if it leaves work behind.
+    const auto unneeded = [&] {
+      return enqueued() == seen_enqueued && (idle() || waiters_.load() > 0);
+    };
+    quiet = unneeded() ? quiet + interval : Duration();
     if (quiet >= kParkAfter) {
       const std::lock_guard queue(queue_lock_);
-      parked = parked_ = idle();
+      parked = parked_ = unneeded();
       quiet = {};
     }
   }

@@ -80,6 +80,30 @@ RUNTIME_TEST(Stream, IdleWorkersStopWaking) {
   EXPECT_LE(woken, 5);
 }
 
+RUNTIME_TEST(Stream, AWorkerRestsThroughALongWaitAndRunsWhatThatLeaves) {
+  Ok(aclrtSetDevice(0));
+  aclrtStream stream = NewStream();
+  const Gate gate(stream);
+  Counter ran = 0;
+  Ok(aclrtLaunchHostFunc(stream, Increment, &ran));
+  const auto wakes_of_other_threads = [] {
+    rusage all{}, own{};
+    getrusage(RUSAGE_SELF, &all);
+    getrusage(RUSAGE_THREAD, &own);
+    return all.ru_nvcsw - own.ru_nvcsw;
+  };
+  // A worker that kept looking in would wake 125 times in each round.
+  long woken = 1000;
+  for (int round = 0; round < 10 && woken > 40; ++round) {
+    const long before = wakes_of_other_threads();
+    Gives(507046, aclrtSynchronizeStreamWithTimeout(stream, 1000));
+    woken = wakes_of_other_threads() - before;
+  }
+  EXPECT_LE(woken, 40);
+  gate.Open();
+  Await(ran, 1);
+}
+
 RUNTIME_TEST(Stream, ParkedStreamAcceptsWorkAndTimesOut) {
   Ok(aclrtSetDevice(0));
   aclrtStream stream = NewStream();
