@@ -40,7 +40,7 @@ class Estimate {
   void Rounds(const LinkModel& link, bool ring, double ranks, double bytes, double rounds = 1) {
     const double tiles = TilesOf(bytes / rounds / ranks);
     Phase(link, tiles * rounds * (ring ? ranks - 1 : 1), 2 * tiles * rounds * (ranks - 1),
-          2 * bytes * (ranks - 1) / ranks * (ring || ranks <= 2 ? 1 : link.many_flows));
+          2 * bytes * (ranks - 1) / ranks);
   }
 
   // A leader hears from, or tells, each of `ranks`, who are `share` of the job.
