@@ -27,6 +27,8 @@ target_include_directories(compare_harness PUBLIC ${PROJECT_SOURCE_DIR})
 add_executable(hcclx_driver compare/hcclx_driver.cc)
 target_link_libraries(hcclx_driver PRIVATE compare_harness hcomm)
 
+add_executable(delay_line compare/delay_line.cc)
+
 # compare.py builds this once for each MPI. The target only tells the linters how.
 find_package(MPI QUIET COMPONENTS C)
 if(MPI_FOUND)

@@ -104,12 +104,12 @@ def find_peers(arguments: argparse.Namespace) -> list[Contender]:
 
 
 @contextlib.contextmanager
-def surroundings(case: Case) -> Iterator[Path]:
+def surroundings(case: Case, build: Path) -> Iterator[Path]:
     """Sets up the case's hosts or its busy neighbour, and gives a scratch folder."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if case.hosts > 1:
-            stack.enter_context(network.hosts(case.hosts, case.delay_ms, folder))
+            stack.enter_context(network.hosts(case.hosts, case.delay_ms, build))
         if case.busy:
             neighbour = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
             stack.callback(neighbour.kill)
@@ -124,7 +124,7 @@ class Comparison:
         self.failures: list[dict[str, str]] = []
 
     def run_case(self, case: Case, round_: int) -> None:
-        with surroundings(case) as folder:
+        with surroundings(case, self.arguments.build) as folder:
             launches = [
                 (contender.name, launch)
                 for contender in self.contenders

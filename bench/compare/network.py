@@ -42,8 +42,8 @@ def addresses(count: int) -> list[str]:
     return [f"{SUBNET}.{index + 1}" for index in range(count)]
 
 
-def delay(index: int, delay_ms: int, folder: Path, stack: contextlib.ExitStack) -> None:
-    """Puts wirefilter in a host's link. Unlike netem, it works on every kernel."""
+def delay(index: int, delay_ms: int, build: Path, stack: contextlib.ExitStack) -> None:
+    """Puts a relay in a host's link. Unlike netem, it works on every kernel."""
     ip(f"link add near{index} up type bridge")
     ip(f"link set link{index} master near{index}")
     stack.callback(ip, f"link del near{index}")
@@ -51,22 +51,13 @@ def delay(index: int, delay_ms: int, folder: Path, stack: contextlib.ExitStack) 
         ip(f"tuntap add {tap} mode tap")
         ip(f"link set {tap} up master {bridge}")
         stack.callback(ip, f"link del {tap}")
-    script = (
-        'vde_switch --daemon --hub --tap "a$1" --sock "$2" &&'
-        ' sleep infinity | wirefilter -v "$2:tap://b$1" -d "$3"'
-    )
-    arguments = [str(index), str(folder / f"switch{index}"), str(delay_ms)]
-    wire = subprocess.Popen(
-        [*CONTAINED, "sh", "-c", script, "sh", *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-    )
+    wire = subprocess.Popen([build / "bin/delay_line", f"a{index}", f"b{index}", str(delay_ms)])
     stack.callback(wire.wait)
     stack.callback(wire.kill)
 
 
 @contextlib.contextmanager
-def hosts(count: int, delay_ms: int, folder: Path) -> Iterator[None]:
+def hosts(count: int, delay_ms: int, build: Path) -> Iterator[None]:
     """Hosts on a bridge. A packet between two of them crosses two links."""
     with contextlib.ExitStack() as stack:
         ip(f"link add {INTERFACE} up type bridge")
@@ -82,5 +73,5 @@ def hosts(count: int, delay_ms: int, folder: Path) -> Iterator[None]:
             ip(f"-n {host} link set {INTERFACE} up")
             ip(f"-n {host} link set lo up")
             if delay_ms:
-                delay(index, delay_ms, folder, stack)
+                delay(index, delay_ms, build, stack)
         yield

@@ -11,9 +11,9 @@ namespace hcclx {
 
 // In seconds.
 struct LinkModel {
-  double latency;         // From a send until the peer can see it.
-  double per_message;     // A rank's own time to send or to receive one.
-  double per_byte;        // Likewise.
+  double latency;      // From a send until the peer can see it.
+  double per_message;  // A rank's own time to send or to receive one.
+  double per_byte;     // Likewise.
 };
 
 inline constexpr LinkModel kSharedMemoryModel = {0.15e-6, 0.05e-6, 0.05e-9};
