@@ -3,10 +3,11 @@
 //   delay_line TAP TAP MILLISECONDS
 #include <fcntl.h>
 #include <linux/if_tun.h>
+#include <malloc.h>
 #include <net/if.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/ioctl.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -51,7 +52,10 @@ int main(int argc, char** argv) {
   }
   std::array<pollfd, 2> taps = {{{OpenTap(argv[1]), POLLIN}, {OpenTap(argv[2]), POLLIN}}};
   const std::chrono::milliseconds delay(std::strtol(argv[3], nullptr, 10));
-  prctl(PR_SET_TIMERSLACK, 1);
+  // A wire does not wait for a core. Without the right to this priority, delays are less exact.
+  const sched_param priority = {.sched_priority = 1};
+  sched_setscheduler(0, SCHED_FIFO, &priority);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);  // Or every burst would fault its pages in again.
   std::vector<char> buffer(128 << 10);
   std::deque<Frame> frames;
   while (true) {
