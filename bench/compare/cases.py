@@ -72,12 +72,5 @@ CASES = (
     Case("allreduce-64", "Allreduce", ranks=64, sizes=SIZES[:4]),
     Case("busy", "Allreduce beside a busy process", busy=True, sizes=SIZES[:4]),
     Case("hosts", "Allreduce on 4 hosts", ranks=8, hosts=4),
-    Case(
-        "hosts-delay",
-        "Allreduce on 4 hosts, 1 ms per link",
-        ranks=8,
-        hosts=4,
-        delay_ms=1,
-        sizes=SIZES[:4],
-    ),
+    Case("hosts-delay", "Allreduce on 4 hosts, 1 ms per link", ranks=8, hosts=4, delay_ms=1),
 )

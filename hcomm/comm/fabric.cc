@@ -109,7 +109,9 @@ size_t Fabric::SlotBytes(Lane lane) const {
   const size_t most_slots = peers * 2 * (kSlotDepth + 1);
   const size_t allowed =
       std::max(ledger_->node()->roster().buffer_bytes / most_slots, kSmallestSlot);
-  return std::bit_floor(std::min(TileBytesFor(transports_.size(), networked), allowed));
+  const bool lock_step = networked && lane == Lane::kCollective;
+  const double round_trip = lock_step ? Seconds(ledger_->node()->roster().round_trip) : 0;
+  return std::bit_floor(std::min(TileBytesFor(transports_.size(), networked, round_trip), allowed));
 }
 
 Link& Fabric::LinkTo(Lane lane, uint32_t peer) {

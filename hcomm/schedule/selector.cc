@@ -13,6 +13,8 @@ constexpr double kContextSwitch = 2e-6;
 constexpr double kSumPerByte = 0.02e-9;
 // A rank that has just been given its core back finds its links' cache lines cold.
 constexpr double kColdMessage = 0.15e-6;
+// Ignoring the shorter ones keeps noise from changing the choices of a job in one data centre.
+constexpr double kFarRoundTrip = 500e-6;
 
 // Sums the phases of an algorithm. A phase takes its dependent hops, plus the work of its busiest
 // rank and of the other ranks that share its core.
@@ -95,8 +97,6 @@ Families FamiliesOf(Algorithm algorithm) {
 }  // namespace
 
 LinkModel NetworkModelFor(double round_trip) {
-  // Ignoring the shorter ones keeps noise from changing the choices of a job in one data centre.
-  constexpr double kFarRoundTrip = 500e-6;
   // Far apart, TCP's window limits each flow by itself, and it starts small after every pause.
   constexpr double kWindow = 128 << 10;
   if (round_trip < kFarRoundTrip) return kNetworkModel;
@@ -105,11 +105,15 @@ LinkModel NetworkModelFor(double round_trip) {
 
 // Tiles shrink as a job grows, so that four slots each way to every peer fit a budget. But they
 // stop where the cost per message would show: at 16 KiB, 32 ranks on 4 servers take twice as long.
-size_t TileBytesFor(size_t ranks, bool networked) {
+size_t TileBytesFor(size_t ranks, bool networked, double round_trip) {
   constexpr size_t kBudget = 7 << 20;
   const size_t smallest = networked ? 128 << 10 : 64 << 10;
   const size_t slots = 8 * std::max<size_t>(ranks - 1, 1);
-  return std::bit_floor(std::clamp(kBudget / slots, smallest, 4 * smallest));
+  // One tile ends before the next starts, so it must hold what a far link carries in a round trip.
+  constexpr double kFlowBytesPerSecond = 1e9;
+  const auto in_flight = static_cast<size_t>(
+      round_trip < kFarRoundTrip ? 0 : std::min(round_trip, 1.0) * kFlowBytesPerSecond);
+  return std::bit_floor(std::max(std::clamp(kBudget / slots, smallest, 4 * smallest), in_flight));
 }
 
 std::vector<Algorithm> Candidates(const Request& request, const Topology& topology) {
@@ -157,7 +161,7 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   const LinkModel& any = servers > 1 ? outside : inside;
   const bool in_memory = inside.per_byte <= kSharedMemoryModel.per_byte;
   Estimate estimate(ranks, machine.ranks_per_core,
-                    TileBytesFor(topology.size(), servers > 1 || !in_memory));
+                    TileBytesFor(topology.size(), servers > 1 || !in_memory, 2 * any.latency));
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
     const double tiles = estimate.TilesOf(size);

@@ -138,16 +138,36 @@ def test_the_comparison_harness_checks_every_operator(hcclx, build_dir, wrong_su
     assert [line.split()[7] for line in done.stdout.splitlines()[1:]] == ["WRONG"] + ["ok"] * 6
 
 
-def test_the_comparison_reports_ratios_beside_targets(tmp_path, source_dir, build_dir):
+def require_namespaces(*command):
     as_root = ["--map-root-user"] if os.geteuid() != 0 else []
-    if run("unshare", *as_root, "--net", "--pid", "--fork", "--mount-proc", "true").returncode:
-        pytest.skip("namespaces are not allowed here")
-    options = "--cases reduce-scatter --peers openmpi4 --sizes 8,1K --rounds 2 --seconds 0.001"
-    script = source_dir / "bench/compare/compare.py"
-    done = run(sys.executable, script, "--build", build_dir, "--out", tmp_path, *options.split())
-    assert done.returncode == 0, done.stderr
+    if run("unshare", *as_root, "--net", "--pid", "--fork", "--mount-proc", *command).returncode:
+        pytest.skip(f"cannot run {' '.join(command)} in a new namespace here")
 
-    results = json.loads((tmp_path / "results.json").read_text())
+
+@pytest.fixture
+def compare(tmp_path, source_dir, build_dir):
+    def results(options):
+        script = source_dir / "bench/compare/compare.py"
+        common = ["--build", build_dir, "--out", tmp_path, "--peers", "openmpi4"]
+        done = run(sys.executable, script, *common, "--seconds", "0.001", *options.split())
+        assert done.returncode == 0, done.stderr
+        return json.loads((tmp_path / "results.json").read_text())
+
+    return results
+
+
+def test_far_hosts_sum_rightly_in_one_hop_or_with_the_fewest_bytes(compare):
+    require_namespaces("ip", "tuntap", "add", "probe", "mode", "tap")
+    # The larger size is two tiles and a bit of the size that far hosts use.
+    results = compare("--cases hosts-delay --sizes 8,33M --rounds 1")
+    small, large = (m for m in results["measurements"] if m["contender"] == "hcclx")
+    assert (small["algorithm"], large["algorithm"]) == ("tree", "mesh+mesh")
+    assert small["median_us"] > 1000, "the links have no delay"
+
+
+def test_the_comparison_reports_ratios_beside_targets(tmp_path, compare):
+    require_namespaces("true")
+    results = compare("--cases reduce-scatter --sizes 8,1K --rounds 2")
     assert results["version"] == 1 and results["failures"] == []
     assert len(results["measurements"]) == 2 * 2 * 2 * 2  # Libraries, inputs, sizes and rounds.
     unchanged, rewritten = results["summary"]
