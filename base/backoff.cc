@@ -33,6 +33,10 @@ class YieldRecord {
  public:
   bool avoids(Clock::time_point now) const { return now < avoid_until_; }
 
+  // Reading the clock around every yield costs a small call in a crowd a tenth of its time, so a
+  // thread whose record is clean only takes samples.
+  bool SkipsTiming() { return late_ == 0 && ++untimed_ % kSampleEvery != 0; }
+
   void Add(bool late, Clock::time_point now) {
     late_ = static_cast<uint8_t>(late_ << 1 | (late ? 1 : 0));
     if (late_ == 0) avoid_for_ = kFirstAvoidance;
@@ -43,10 +47,12 @@ class YieldRecord {
 
  private:
   static constexpr int kTooManyLate = 3;
+  static constexpr int kSampleEvery = 8;
   static constexpr Duration kFirstAvoidance = 8ms;
   static constexpr Duration kLongestAvoidance = 32ms;
 
   uint8_t late_ = 0;  // One bit for each of the last yields.
+  uint8_t untimed_ = 0;
   Duration avoid_for_ = kFirstAvoidance;
   Clock::time_point avoid_until_;
 };
@@ -73,12 +79,18 @@ void Backoff::WakeOn(int socket, int16_t events) {
 }
 
 void Backoff::Rest() {
+  Waiter& waiter = PerThread<Waiter>();
+  // Only at the start of a wait, so that a long one still comes to sleep.
+  if (crowded() && resting_since_ == Clock::time_point() && waiter.sockets.empty() &&
+      waiter.yields.SkipsTiming()) {
+    sched_yield();
+    return;
+  }
   const Clock::time_point now = Clock::now();
   const bool first = resting_since_ == Clock::time_point();
   if (first) resting_since_ = now;
   const Duration waited = now - resting_since_;
   const int crowd = crowded() ? std::max(ranks_per_core_.load(std::memory_order_relaxed), 1) : 1;
-  Waiter& waiter = PerThread<Waiter>();
   if (crowded() && !waiter.sockets.empty() && waited > kPollSocketsFor) {
     // The limit is for whatever else the thread waits for.
     waiter.Sleep(3 * waited);

@@ -41,5 +41,18 @@ TEST(Backoff, SleepsWhenEveryWaitCostsATimeSlice) {
   EXPECT_GT(yields, 0);
 }
 
+TEST(Backoff, InACrowdSamplingStillFindsYieldsThatAreLate) {
+  const Backoff::Crowding crowding(4);
+  std::thread([] {
+    int waits = 0;
+    for (; waits < 100; ++waits) {
+      yields = kYieldsPerSlice - 1;  // So the next one is late.
+      Backoff().Pause();
+      if (yields < kYieldsPerSlice) break;
+    }
+    EXPECT_LT(waits, 100);
+  }).join();
+}
+
 }  // namespace
 }  // namespace hcclx
