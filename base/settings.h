@@ -36,11 +36,13 @@ struct InterfaceFilter {
   bool exact = false;
 };
 
+inline constexpr uint64_t kDefaultBufferBytes = uint64_t{200} << 20;
+
 struct Settings {
   Duration connect_timeout = std::chrono::seconds(120);
   Duration exec_timeout = std::chrono::seconds(1836);     // May be kForever.
   Duration heartbeat_timeout = std::chrono::seconds(30);  // May be kForever.
-  uint64_t buffer_bytes = uint64_t{200} << 20;
+  uint64_t buffer_bytes = kDefaultBufferBytes;
   std::optional<Determinism> determinism;
   AlgoChoice algo;
   std::string algo_text;

@@ -106,6 +106,9 @@ class Link {
     std::atomic<uint64_t> payload_sent{0};
     std::atomic<uint64_t> wire_sent{0};
     std::atomic<uint64_t> wire_received{0};
+
+    // Grows whenever data moves, even within a tile that is slow to drain.
+    uint64_t moved() const { return wire_sent + wire_received; }
   };
   virtual const Traffic& traffic() const { return traffic_; }
 

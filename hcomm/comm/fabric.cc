@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <bit>
 
+#include "hcomm/schedule/tiles.h"
+
 namespace hcclx {
 namespace {
 
-constexpr size_t kSmallestSlot = 4 << 10;
 constexpr size_t kLargestGpuSlot = 1 << 30;
 
 const Endpoint& EndpointOf(const Node& node, const Membership& membership, uint32_t rank) {
@@ -96,22 +97,18 @@ Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
 
 // The same on every rank, because tiles must line up.
 size_t Fabric::SlotBytes(Lane lane) const {
-  if (lane == Lane::kBarrier) return kSmallestSlot;
-  const size_t peers = std::max<size_t>(transports_.size() - 1, 1);
+  if (lane == Lane::kBarrier) return kSmallestTile;
+  const Roster& roster = ledger_->node()->roster();
   const bool networked = std::ranges::any_of(transports_, &Transport::uses_network);
   if (gpu_ && !networked) {
     // Each tile waits for the card. Slots there exist only for what cannot be lent, one or two
     // deep.
-    const size_t share = ledger_->node()->roster().buffer_bytes / peers;
-    return std::bit_floor(std::clamp(share, kSmallestSlot, kLargestGpuSlot));
+    const size_t share = roster.buffer_bytes / std::max<size_t>(transports_.size() - 1, 1);
+    return std::bit_floor(std::clamp(share, kSmallestTile, kLargestGpuSlot));
   }
-  // A link can have one more slot each way, for what the kernel refuses to copy.
-  const size_t most_slots = peers * 2 * (kSlotDepth + 1);
-  const size_t allowed =
-      std::max(ledger_->node()->roster().buffer_bytes / most_slots, kSmallestSlot);
   const bool lock_step = networked && lane == Lane::kCollective;
-  const double round_trip = lock_step ? Seconds(ledger_->node()->roster().round_trip) : 0;
-  return std::bit_floor(std::min(TileBytesFor(transports_.size(), networked, round_trip), allowed));
+  return TileBytesFor(transports_.size(), networked, lock_step ? Seconds(roster.round_trip) : 0,
+                      roster.buffer_bytes);
 }
 
 Link& Fabric::LinkTo(Lane lane, uint32_t peer) {
@@ -148,7 +145,7 @@ uint64_t Fabric::PayloadSentOver(absl::string_view transport) const {
 uint64_t Fabric::Activity() const {
   uint64_t activity = collectives_.turn + barriers_.turn;
   for (const auto& [key, link] : links_) {
-    activity += link->traffic().payload_sent + link->traffic().wire_received;
+    activity += link->traffic().payload_sent + link->traffic().moved();
   }
   return activity;
 }

@@ -47,8 +47,7 @@ void Book::CloseStall(const Stall& stall) {
 // True if the stall has just turned out to be doomed.
 bool Book::Observe(Stall& stall, const Obstacle& obstacle, Clock::time_point now) {
   const Link* link = obstacle.kind == Obstacle::Kind::kQueued ? nullptr : obstacle.link;
-  const uint64_t progress =
-      link == nullptr ? tally.history.endings() : link->traffic().wire_received.load();
+  const uint64_t progress = link == nullptr ? tally.history.endings() : link->traffic().moved();
   const bool same = link == stall.obstacle.link && obstacle.peer == stall.obstacle.peer;
   if (!same || progress != stall.progress) {
     const bool moved = same || stall.queued();

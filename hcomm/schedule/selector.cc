@@ -1,8 +1,10 @@
 #include "hcomm/schedule/selector.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
+
+#include "base/settings.h"
+#include "hcomm/schedule/tiles.h"
 
 namespace hcclx {
 namespace {
@@ -13,8 +15,6 @@ constexpr double kContextSwitch = 2e-6;
 constexpr double kSumPerByte = 0.02e-9;
 // A rank that has just been given its core back finds its links' cache lines cold.
 constexpr double kColdMessage = 0.15e-6;
-// Ignoring the shorter ones keeps noise from changing the choices of a job in one data centre.
-constexpr double kFarRoundTrip = 500e-6;
 
 // Sums the phases of an algorithm. A phase takes its dependent hops, plus the work of its busiest
 // rank and of the other ranks that share its core.
@@ -103,19 +103,6 @@ LinkModel NetworkModelFor(double round_trip) {
   return {round_trip / 2, kNetworkModel.per_message, round_trip / kWindow};
 }
 
-// Tiles shrink as a job grows, so that four slots each way to every peer fit a budget. But they
-// stop where the cost per message would show: at 16 KiB, 32 ranks on 4 servers take twice as long.
-size_t TileBytesFor(size_t ranks, bool networked, double round_trip) {
-  constexpr size_t kBudget = 7 << 20;
-  const size_t smallest = networked ? 128 << 10 : 64 << 10;
-  const size_t slots = 8 * std::max<size_t>(ranks - 1, 1);
-  // One tile ends before the next starts, so it must hold what a far link carries in a round trip.
-  constexpr double kFlowBytesPerSecond = 1e9;
-  const auto in_flight = static_cast<size_t>(
-      round_trip < kFarRoundTrip ? 0 : std::min(round_trip, 1.0) * kFlowBytesPerSecond);
-  return std::bit_floor(std::max(std::clamp(kBudget / slots, smallest, 4 * smallest), in_flight));
-}
-
 std::vector<Algorithm> Candidates(const Request& request, const Topology& topology) {
   const bool several = topology.servers().size() > 1;
   const std::span<const Algorithm> all = AlgorithmsFor(request.collective);
@@ -160,8 +147,10 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   const LinkModel& outside = machine.outside;
   const LinkModel& any = servers > 1 ? outside : inside;
   const bool in_memory = inside.per_byte <= kSharedMemoryModel.per_byte;
+  // Not the job's own HCCL_BUFFSIZE, which would then change the order of its sums.
   Estimate estimate(ranks, machine.ranks_per_core,
-                    TileBytesFor(topology.size(), servers > 1 || !in_memory, 2 * any.latency));
+                    TileBytesFor(topology.size(), servers > 1 || !in_memory, 2 * any.latency,
+                                 kDefaultBufferBytes));
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
     const double tiles = estimate.TilesOf(size);

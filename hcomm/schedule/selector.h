@@ -22,10 +22,6 @@ inline constexpr LinkModel kNetworkModel = {10e-6, 5e-6, 0.2e-9};
 // kNetworkModel, unless a measured round trip shows that the servers are far apart.
 LinkModel NetworkModelFor(double round_trip);
 
-// How much of a chunk moves at a time, unless HCCL_BUFFSIZE allows less. `round_trip` is the
-// network's, or zero where no tile waits for an answer.
-size_t TileBytesFor(size_t ranks, bool networked, double round_trip);
-
 struct Machine {
   LinkModel inside = kSharedMemoryModel;
   LinkModel outside = kNetworkModel;

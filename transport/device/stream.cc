@@ -174,7 +174,7 @@ bool Stream::Attend(uint64_t position, Deadline deadline) {
   if (completed() >= position) return true;
   waiters_.fetch_add(1, std::memory_order_relaxed);
   const bool reached = KeepWaiting(position, deadline);
-  waiters_.fetch_sub(1, std::memory_order_relaxed);
+  waiters_.fetch_sub(1, std::memory_order_acq_rel);
   if (!idle()) WakeWorker();
   return reached;
 }
@@ -229,9 +229,10 @@ void Stream::Work() {
     if (abandoned) eager_ = true;
     if (woken || abandoned) RunUnattended();
     interval = woken || abandoned ? kFirstLook : std::min(interval * 2, kRarestLook);
-    // A thread that waits wakes the worker if it leaves work behind.
+    // A thread that waits wakes the worker if it leaves work behind. Reading the count by a write
+    // makes that thread see every task that the worker has seen.
     const auto unneeded = [&] {
-      return enqueued() == seen_enqueued && (idle() || waiters_.load() > 0);
+      return enqueued() == seen_enqueued && (idle() || waiters_.fetch_add(0) > 0);
     };
     quiet = unneeded() ? quiet + interval : Duration();
     if (quiet >= kParkAfter) {

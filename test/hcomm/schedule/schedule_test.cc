@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "hcomm/schedule/checker.h"
 #include "hcomm/schedule/selector.h"
+#include "hcomm/schedule/tiles.h"
 #include "test/support/sanitizers.h"
 #include "transport/link.h"
 
@@ -320,6 +321,21 @@ TEST(Selector, BetweenFarServersTakesOneHopOrSendsTheMinimum) {
   EXPECT_EQ(select(8, 100e-6), kTreeDoubling);
   EXPECT_EQ(select(8, 4e-3), kTree);
   EXPECT_EQ(select(64 << 10, 4e-3), kMeshMesh);
+}
+
+TEST(Tiles, FitTheBufferSizeAndGrowWithDistance) {
+  for (const size_t ranks : {1, 2, 8, 64, 1024}) {
+    for (const uint64_t buffer : {64 << 20, 200 << 20, 1 << 30}) {
+      size_t nearer = 0;
+      for (const double round_trip : {0.0, 100e-6, 4e-3, 0.1, 1e6}) {
+        const size_t tile = TileBytesFor(ranks, /*networked=*/true, round_trip, buffer);
+        EXPECT_LE(tile * 10 * (ranks - 1), buffer);
+        EXPECT_TRUE(std::has_single_bit(tile) && tile >= std::exchange(nearer, tile));
+      }
+    }
+  }
+  EXPECT_EQ(TileBytesFor(64, /*networked=*/true, 100e-6, 200 << 20), 128 << 10);
+  EXPECT_EQ(TileBytesFor(8, /*networked=*/true, 4e-3, 200 << 20), 2 << 20);
 }
 
 TEST(Selector, NoRankCarriesALargeBroadcastOrReduceForAll) {
