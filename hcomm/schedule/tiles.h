@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "transport/link.h"
+
 namespace hcclx {
 
 inline constexpr size_t kSmallestTile = 4 << 10;
@@ -16,18 +18,19 @@ inline constexpr double kFarRoundTrip = 500e-6;
 // `round_trip` is the network's, or zero where no tile waits for an answer.
 inline size_t TileBytesFor(size_t ranks, bool networked, double round_trip, uint64_t buffer_bytes) {
   const size_t directions = 2 * std::max<size_t>(ranks - 1, 1);
-  // Tiles shrink as a job grows, so that four slots each way to every peer fit a budget. They stop
+  // Tiles shrink as a job grows, so that the slots each way to every peer fit a budget. They stop
   // where the cost per message shows: at 16 KiB, 32 ranks on 4 servers take twice as long.
   constexpr size_t kBudget = 7 << 20;
   const size_t efficient = networked ? 128 << 10 : 64 << 10;
-  size_t wanted = std::clamp(kBudget / (4 * directions), efficient, 4 * efficient);
+  size_t wanted = std::clamp(kBudget / (kSlotDepth * directions), efficient, 4 * efficient);
   // One tile ends before the next starts, so it must hold what a far link carries in a round trip.
   if (round_trip >= kFarRoundTrip) {
     constexpr double kFlowBytesPerSecond = 1e9;
     wanted = std::max(wanted, static_cast<size_t>(std::min(round_trip, 1.0) * kFlowBytesPerSecond));
   }
-  // A link can have a fifth slot each way, for what the kernel refuses to copy.
-  const size_t allowed = std::max<size_t>(buffer_bytes / (5 * directions), kSmallestTile);
+  // A link can have one more slot each way, for what the kernel refuses to copy.
+  const size_t allowed =
+      std::max<size_t>(buffer_bytes / ((kSlotDepth + 1) * directions), kSmallestTile);
   return std::bit_floor(std::min(wanted, allowed));
 }
 
