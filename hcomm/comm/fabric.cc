@@ -107,6 +107,7 @@ size_t Fabric::SlotBytes(Lane lane) const {
     return std::bit_floor(std::clamp(share, kSmallestTile, kLargestGpuSlot));
   }
   const bool lock_step = networked && lane == Lane::kCollective;
+  static_assert(kTilesInFlight == kSlotDepth, "tiles are sized for the slots that a link has");
   return TileBytesFor(transports_.size(), networked, lock_step ? Seconds(roster.round_trip) : 0,
                       roster.buffer_bytes);
 }

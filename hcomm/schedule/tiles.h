@@ -6,11 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "transport/link.h"
-
 namespace hcclx {
 
 inline constexpr size_t kSmallestTile = 4 << 10;
+// Each way on a link, with a slot for each.
+inline constexpr size_t kTilesInFlight = 4;
 
 // In seconds. Ignoring the shorter ones keeps noise from changing a job in one data centre.
 inline constexpr double kFarRoundTrip = 500e-6;
@@ -22,7 +22,7 @@ inline size_t TileBytesFor(size_t ranks, bool networked, double round_trip, uint
   // where the cost per message shows: at 16 KiB, 32 ranks on 4 servers take twice as long.
   constexpr size_t kBudget = 7 << 20;
   const size_t efficient = networked ? 128 << 10 : 64 << 10;
-  size_t wanted = std::clamp(kBudget / (kSlotDepth * directions), efficient, 4 * efficient);
+  size_t wanted = std::clamp(kBudget / (kTilesInFlight * directions), efficient, 4 * efficient);
   // One tile ends before the next starts, so it must hold what a far link carries in a round trip.
   if (round_trip >= kFarRoundTrip) {
     constexpr double kFlowBytesPerSecond = 1e9;
@@ -30,7 +30,7 @@ inline size_t TileBytesFor(size_t ranks, bool networked, double round_trip, uint
   }
   // A link can have one more slot each way, for what the kernel refuses to copy.
   const size_t allowed =
-      std::max<size_t>(buffer_bytes / ((kSlotDepth + 1) * directions), kSmallestTile);
+      std::max<size_t>(buffer_bytes / ((kTilesInFlight + 1) * directions), kSmallestTile);
   return std::bit_floor(std::min(wanted, allowed));
 }
 
