@@ -6,8 +6,8 @@
 #include <mutex>
 #include <span>
 
+#include "base/fd.h"
 #include "base/status.h"
-#include "transport/net/fd.h"
 
 namespace hcclx {
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/fd.h"
 #include "base/status.h"
-#include "transport/net/fd.h"
 
 namespace hcclx {
 

@@ -1,4 +1,4 @@
-#include "transport/net/fd.h"
+#include "base/fd.h"
 
 #include <pthread.h>
 #include <unistd.h>
