@@ -1,12 +1,19 @@
 #include "base/fd.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cerrno>
 #include <cstdint>
+#include <mutex>
+
+#include "base/lifetime.h"
 
 namespace hcclx {
 namespace {
@@ -27,7 +34,40 @@ void CloseOwned() {
 
 [[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, CloseOwned);
 
+// Guards share them, or one could free a number while another's call is under way.
+struct Placeholders {
+  std::mutex mutex;
+  int guards = 0;
+  std::array<Fd, STDERR_FILENO + 1> fds;
+};
+
 }  // namespace
+
+StdioGuard::StdioGuard() {
+  const int saved = errno;
+  auto& placeholders = ProcessWide<Placeholders>();
+  const std::lock_guard lock(placeholders.mutex);
+  ++placeholders.guards;
+  for (int number = 0; number <= STDERR_FILENO; ++number) {
+    if (fcntl(number, F_GETFD) >= 0) continue;
+    placeholders.fds[number].Release();  // The program has closed it.
+    placeholders.fds[number] = Fd(open("/", O_PATH | O_CLOEXEC));
+  }
+  errno = saved;
+}
+
+StdioGuard::~StdioGuard() {
+  const int saved = errno;
+  auto& placeholders = ProcessWide<Placeholders>();
+  const std::lock_guard lock(placeholders.mutex);
+  if (--placeholders.guards > 0) return;
+  for (Fd& fd : placeholders.fds) {
+    // The program may have put a file of its own there meanwhile, with dup2.
+    if (fd && (fcntl(fd.get(), F_GETFL) & O_PATH) == 0) fd.Release();
+    fd = Fd();
+  }
+  errno = saved;
+}
 
 Fd::Fd(int fd) : fd_(fd) {
   if (fd < 0 || fd >= kMostDescriptors) return;
@@ -38,9 +78,19 @@ Fd::Fd(int fd) : fd_(fd) {
 }
 
 Fd::~Fd() {
-  if (fd_ < 0) return;
-  if (fd_ < kMostDescriptors) owned[fd_ / 64] &= ~(uint64_t{1} << (fd_ % 64));
-  close(fd_);
+  if (fd_ >= 0) close(Release());
+}
+
+int Fd::Release() {
+  if (fd_ >= 0 && fd_ < kMostDescriptors) owned[fd_ / 64] &= ~(uint64_t{1} << (fd_ % 64));
+  return std::exchange(fd_, -1);
+}
+
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, kMostDescriptors));
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace hcclx

@@ -1,5 +1,7 @@
 #include "base/status.h"
 
+#include <sys/resource.h>
+
 #include <cerrno>
 #include <optional>
 #include <string>
@@ -37,10 +39,21 @@ absl::Status MakeAclError(aclError code, absl::string_view message) {
   return WithCode(kAclCode, code, message);
 }
 
-absl::Status SystemError(absl::string_view what) {
-  const int cause = errno;
+std::string LimitHint(int cause) {
+  rlimit limit{};
+  if (cause == ENFILE) return "; raise the system's fs.file-max";
+  if (cause == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    return absl::StrCat("; raise ulimit -n, which is ", limit.rlim_cur);
+  }
+  if (cause == ENOMEM && getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    return absl::StrCat("; raise ulimit -v, which is ", limit.rlim_cur >> 10);
+  }
+  return "";
+}
+
+absl::Status SystemError(absl::string_view what, int cause) {
   return Error(cause == ENOMEM || cause == ENOSPC ? HCCL_E_OOM : HCCL_E_SYSCALL, what, ": ",
-               std::generic_category().message(cause), cause == EMFILE ? "; raise ulimit -n" : "");
+               std::generic_category().message(cause), LimitHint(cause));
 }
 
 HcclResult HcclCodeOf(const absl::Status& status) {

@@ -1,6 +1,9 @@
 // Errors travel as absl::Status, carrying the code that the C interface will return.
 #pragma once
 
+#include <cerrno>
+#include <string>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -22,8 +25,10 @@ template <typename... Parts>
   return MakeAclError(code, absl::StrCat(parts...));
 }
 
-// A failed system call, described by errno.
-absl::Status SystemError(absl::string_view what);
+// A failed system call, described by errno, with the limit to raise if it ran into one.
+absl::Status SystemError(absl::string_view what, int cause = errno);
+// "; raise ulimit ..." for an errno that a limit can cause, and otherwise empty.
+std::string LimitHint(int cause);
 
 // Either kind of error maps to the nearest code of either interface.
 HcclResult HcclCodeOf(const absl::Status& status);

@@ -3,9 +3,12 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <stdexcept>
+#include <system_error>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/status.h"
 
 namespace hcclx {
 
@@ -16,10 +19,17 @@ std::thread StartThread(const char* name, std::function<void()> body) {
   for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
   pthread_sigmask(SIG_SETMASK, &blocked, &previous);
   const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); };
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    // pthread_create gives EAGAIN for all of these limits, the room for a stack included.
+    throw std::runtime_error(absl::StrCat("cannot start thread ", name, ": ", error.what(),
+                                          "; raise ulimit -u or the container's pids.max",
+                                          LimitHint(ENOMEM)));
+  }
 }
 
 }  // namespace hcclx
