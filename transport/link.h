@@ -19,7 +19,9 @@ inline constexpr uint32_t kSlotDepth = 4;
 // What a rank believes that it is doing. Every message carries it, and every receiver compares it.
 struct Signature {
   uint64_t sequence = 0;
-  uint64_t count = 0;
+  uint64_t count : 40 = 0;
+  // Of this call and all earlier collectives, so that a mismatch that nobody saw fails the next.
+  uint64_t digest : 24 = 0;
   uint32_t root = 0;  // Or a message's tag.
   uint8_t operation = 0;
   uint8_t type = 0;

@@ -1,6 +1,7 @@
 // Streams and callbacks.
 
 #include "acl/acl.h"
+#include "hccl/hcclx.h"
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
 #include "transport/device/callback.h"
@@ -27,6 +28,13 @@ absl::Status Synchronize(aclrtStream handle, Deadline deadline) {
                   "the stream still had queued work at the timeout");
 }
 
+absl::StatusOr<Stream*> StreamForFunction(aclrtStream handle) {
+  HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(handle));
+  if (!stream->polled()) return stream;
+  return AclError(ACL_ERROR_RT_PARAM_INVALID,
+                  "a polled stream runs no functions; use one from aclrtCreateStream");
+}
+
 }  // namespace
 
 extern "C" {
@@ -38,6 +46,14 @@ aclError aclrtCreateStream(aclrtStream* stream) {
 aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t /*priority*/,
                                      uint32_t /*flag*/) {
   return AclCall(__func__, [&] { return Create(stream); });
+}
+
+HcclResult HcclxCreatePolledStream(aclrtStream* stream) {
+  return HcclCall(__func__, [&]() -> absl::Status {
+    HCCLX_REQUIRE(stream);
+    HCCLX_ASSIGN_OR_RETURN(*stream, CreateStream(/*polled=*/true));
+    return absl::OkStatus();
+  });
 }
 
 aclError aclrtDestroyStream(aclrtStream stream) {
@@ -85,7 +101,7 @@ aclError aclrtSetStreamFailureMode(aclrtStream handle, uint64_t mode) {
 aclError aclrtLaunchHostFunc(aclrtStream handle, aclrtHostFunc function, void* argument) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(function);
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(handle));
+    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForFunction(handle));
     return LaunchHostFunction(*stream, function, argument);
   });
 }
@@ -97,7 +113,7 @@ aclError aclrtLaunchCallback(aclrtCallback function, void* argument, aclrtCallba
     if (block != ACL_CALLBACK_NO_BLOCK && block != ACL_CALLBACK_BLOCK) {
       return AclError(ACL_ERROR_INVALID_PARAM, static_cast<int>(block), " is not a block type");
     }
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(handle));
+    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForFunction(handle));
     return LaunchCallback(*stream, function, argument, block == ACL_CALLBACK_BLOCK);
   });
 }

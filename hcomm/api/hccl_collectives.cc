@@ -57,6 +57,7 @@ absl::Status ChooseKernel(const Target& target, CollectiveArguments& call) {
 absl::Status Submit(const Target& target, Operation operation, CollectiveArguments& call,
                     std::unique_ptr<Baggage> baggage) {
   call.operation = operation;
+  call.label = ThisThreadsLabel();
   HCCLX_RETURN_IF_ERROR(Reduces(operation) ? ChooseKernel(target, call)
                                            : target.CheckMovable(call.type));
   HCCLX_RETURN_IF_ERROR(CheckInjectedHcclOom());

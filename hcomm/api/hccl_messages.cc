@@ -19,11 +19,13 @@ absl::Status Check(const Target& target, const HcclSendRecvItem& item) {
 
 Transfer TransferOf(const HcclSendRecvItem& item, uint32_t tag) {
   return {.call = {.signature = {.count = item.count,
+                                 .digest = ThisThreadsLabel(),
                                  .root = tag,
                                  .operation = static_cast<uint8_t>(Operation::kMessage),
                                  .type = static_cast<uint8_t>(item.dataType)},
                    .peer = item.remoteRank,
-                   .receives = item.sendRecvType == HCCL_RECV},
+                   .receives = item.sendRecvType == HCCL_RECV,
+                   .label = ThisThreadsLabel()},
           .data = static_cast<std::byte*>(item.buf),
           .bytes = item.count * SizeOf(item.dataType)};
 }
@@ -96,6 +98,13 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
     HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
     HCCLX_REQUIRE(sendRecvInfo);
     return Batch(target, {sendRecvInfo, itemNum});
+  });
+}
+
+HcclResult HcclxSetCallLabel(const char* label) {
+  return HcclCall(__func__, [&] {
+    ThisThreadsLabel() = label == nullptr ? 0 : HashLabel(label);
+    return absl::OkStatus();
   });
 }
 

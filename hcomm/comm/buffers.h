@@ -23,6 +23,7 @@ struct CollectiveArguments {
   uint32_t root = 0;
   Operation operation = Operation::kBarrier;
   ReduceKernel kernel = nullptr;
+  uint32_t label = 0;
 };
 
 inline Signature SignatureOf(const CollectiveArguments& arguments, Algorithm algorithm) {

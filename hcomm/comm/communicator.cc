@@ -201,8 +201,9 @@ void Communicator::Skip(Operation operation) {
   const std::lock_guard lock(lock_);
   if (!ready()) return;
   Ledger& ledger = *fabric_->ledger();
-  ledger.Issued(
-      {{.sequence = ledger.next_sequence(), .operation = static_cast<uint8_t>(operation)}});
+  Call call = {{.operation = static_cast<uint8_t>(operation)}};
+  ledger.Number(call.signature, call.label);
+  ledger.Issued(call);
 }
 
 absl::StatusOr<int32_t> Communicator::Probe(uint32_t tag) {

@@ -17,12 +17,13 @@ class CollectiveWork {
       : track_(track),
         job_(LayOut(arguments, route, baggage)),
         ticket_(track.tickets++),
-        baggage_(std::move(baggage)) {
-    job_.signature.sequence = ledger.next_sequence();
+        baggage_(std::move(baggage)),
+        label_(arguments.label) {
+    ledger.Number(job_.signature, label_);
     ledger.Issued(call());
   }
 
-  Call call() const { return {job_.signature}; }
+  Call call() const { return {.signature = job_.signature, .label = label_}; }
 
   Progress Run() {
     if (!started_) {
@@ -52,6 +53,7 @@ class CollectiveWork {
   Job job_;
   const uint64_t ticket_;
   const std::unique_ptr<Baggage> baggage_;
+  const uint32_t label_;
   bool started_ = false;
 };
 

@@ -66,7 +66,12 @@ bool Book::Observe(Stall& stall, const Obstacle& obstacle, Clock::time_point now
 
   const Departure* departure = DepartureOf(obstacle.peer);
   if (obstacle.kind == Obstacle::Kind::kMismatch) {
-    stall.dispute = {{obstacle.ours, obstacle.peer, true}, {obstacle.theirs, membership.rank}};
+    // A collective's label shows only in its digest, so a census has to find the peer's.
+    const Call& call = stall.call;
+    const uint32_t their_label =
+        call.lane() == Lane::kMessage ? obstacle.theirs.digest : call.label;
+    stall.dispute = {{obstacle.ours, obstacle.peer, call.receives, call.label},
+                     {obstacle.theirs, membership.rank, !call.receives, their_label}};
   } else if (departure != nullptr) {
     if (const wire::Report* last = FindReport(departure->loss.reports(), membership.id)) {
       stall.dispute = FindDispute(Calls(), *last);

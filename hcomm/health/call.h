@@ -34,6 +34,7 @@ struct Call {
   // For kMessage alone.
   uint32_t peer = 0;
   bool receives = false;
+  uint32_t label = 0;  // A hash of the program's own name for the call; zero for none.
 
   Operation operation() const { return static_cast<Operation>(signature.operation); }
   Lane lane() const {
@@ -41,7 +42,9 @@ struct Call {
     return operation() == Operation::kBarrier ? Lane::kBarrier : Lane::kCollective;
   }
   bool skipped() const {
-    const Signature bare = {.sequence = signature.sequence, .operation = signature.operation};
+    const Signature bare = {.sequence = signature.sequence,
+                            .digest = signature.digest,
+                            .operation = signature.operation};
     return operation() < Operation::kAllToAllV && signature == bare;
   }
   bool rooted() const {
@@ -51,6 +54,16 @@ struct Call {
     return operation() == Operation::kReduceScatterV || operation() == Operation::kAllGatherV;
   }
 };
+
+// Calls carry a label as a 24-bit hash. The process remembers the text of the first few thousand.
+uint32_t HashLabel(const std::string& text);
+std::string LabelText(uint32_t label);
+
+// What HcclxSetCallLabel chose.
+inline uint32_t& ThisThreadsLabel() {
+  [[gnu::tls_model("initial-exec")]] static thread_local uint32_t label = 0;
+  return label;
+}
 
 const char* NameOf(Operation operation);
 

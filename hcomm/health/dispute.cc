@@ -27,6 +27,7 @@ std::string Differences(const Call& first, const Call& second) {
   if (a.type != b.type) fields.push_back("data type");
   if (a.reduction != b.reduction) fields.push_back("reduction");
   if (a.root != b.root && !first.varies()) fields.push_back("root");
+  if (first.label != second.label) fields.push_back("label");
   return absl::StrJoin(fields, " and ");
 }
 
@@ -42,6 +43,14 @@ std::string Describe(std::span<const Camp> camps, const Company& company) {
   constexpr size_t kMostCamps = 4;
   const Camp& largest = camps.back();
   const std::string fields = Differences(camps.front().call, largest.call);
+  const Signature& odd = camps.front().call.signature;
+  if (fields.empty() && odd.algorithm == largest.call.signature.algorithm &&
+      odd.digest != largest.call.signature.digest) {
+    return absl::StrCat(
+        "the ranks disagree on an earlier call, which is no longer on record: before ",
+        Describe(largest.call), ", ", company.Names(camps.front().ranks), " made other calls than ",
+        company.Names(largest.ranks));
+  }
   const auto called = [&](const Camp& camp) {
     return absl::StrCat(" called ", Describe(camp.call),
                         fields.empty() ? absl::StrCat(" with ", AlgorithmOf(camp.call)) : "");
@@ -66,7 +75,8 @@ std::string Describe(std::span<const Camp> camps, const Company& company) {
 
 bool Dispute::between_two() const {
   if (ours.lane() == Lane::kMessage) return true;
-  return ours.operation() == Operation::kAllToAllV && Differences(ours, theirs) == "count";
+  return ours.operation() == Operation::kAllToAllV && Differences(ours, theirs) == "count" &&
+         ours.signature.digest == theirs.signature.digest;
 }
 
 std::optional<Dispute> FindDispute(std::span<const Call> ours, const wire::Report& theirs) {
@@ -85,9 +95,9 @@ std::optional<Dispute> FindDispute(std::span<const Call> ours, const wire::Repor
 std::string Describe(const Dispute& dispute, const Company& company, uint32_t rank, uint32_t peer) {
   if (dispute.between_two() && dispute.ours.lane() != Lane::kMessage) {
     return absl::StrCat("two ranks disagree on a count of ", Describe(dispute.ours), ": ",
-                        company.Name(peer), " sent ", dispute.theirs.signature.count,
+                        company.Name(peer), " sent ", uint64_t{dispute.theirs.signature.count},
                         " elements, but ", company.Name(rank), " expected ",
-                        dispute.ours.signature.count);
+                        uint64_t{dispute.ours.signature.count});
   }
   return Describe(std::vector<Camp>{{dispute.theirs, {peer}}, {dispute.ours, {rank}}}, company);
 }

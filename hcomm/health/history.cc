@@ -14,7 +14,8 @@ std::vector<Call> History::Read() const {
     if (added() >= index + kCapacity) break;  // The writer may have reached this entry again.
     Call& call = calls.emplace_back();
     std::memcpy(static_cast<void*>(&call.signature), words.data(), sizeof(Signature));
-    call.peer = words.back() >> 1;
+    call.label = words.back() >> 32;
+    call.peer = static_cast<uint32_t>(words.back()) >> 1;
     call.receives = (words.back() & 1) != 0;
   }
   std::ranges::reverse(calls);

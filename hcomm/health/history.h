@@ -3,6 +3,8 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -18,11 +20,23 @@ class History {
 
   uint64_t next_sequence() const { return sequence_.load(std::memory_order_relaxed) + 1; }
 
+  // Gives a collective its sequence number and digest.
+  void Number(Signature& signature, uint32_t label) {
+    constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+    uint64_t arguments = 0;  // From the root on.
+    std::memcpy(&arguments, reinterpret_cast<const char*>(&signature) + offsetof(Signature, root),
+                sizeof(arguments));
+    digest_ = (std::rotl(digest_, 29) ^ signature.count ^ uint64_t{label} << 40) * kOdd;
+    digest_ = (std::rotl(digest_, 29) ^ arguments) * kOdd;
+    signature.sequence = next_sequence();
+    signature.digest = digest_ >> 40;
+  }
+
   void Add(const Call& call) {
     const uint64_t added = added_.load(std::memory_order_relaxed);
     std::array<uint64_t, kWords> words;
     std::memcpy(words.data(), &call.signature, sizeof(Signature));
-    words.back() = uint64_t{call.peer} << 1 | (call.receives ? 1 : 0);
+    words.back() = uint64_t{call.label} << 32 | uint64_t{call.peer} << 1 | (call.receives ? 1 : 0);
     // Release: a reader that sees one of these words also sees the count that voids the old entry.
     auto& entry = entries_[added % kCapacity];
 #pragma GCC unroll 4
@@ -61,6 +75,7 @@ class History {
  private:
   static constexpr size_t kWords = sizeof(Signature) / sizeof(uint64_t) + 1;
 
+  uint64_t digest_ = 1;
   std::atomic<uint64_t> added_{0};
   std::atomic<uint64_t> sequence_{0};
   std::array<std::atomic<uint64_t>, 3> completed_{};

@@ -59,7 +59,7 @@ void Inquiry::TakeCensus(const wire::Complaint& complaint, Deadline deadline) {
   wire::Question question;
   question.set_communicator(complaint.communicator());
   question.set_up_to(std::min(complaint.ours().sequence(), complaint.theirs().sequence()));
-  question.set_depth(Book::kComparedCalls);
+  question.set_depth(History::kCapacity);
   exchange_.Ask(SpanOf(complaint.job_ranks()), question, kCensusRound,
                 [this, complaint, deadline](const Exchange::Answers& answers) {
                   Weigh(complaint, deadline, answers);

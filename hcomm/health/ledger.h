@@ -52,8 +52,9 @@ class Ledger {
 
   // The members below are on the path of every call: inline, with no atomic read-modify-write.
 
-  // One thread at a time calls these two.
+  // One thread at a time calls these three.
   uint64_t next_sequence() const { return tally_.history.next_sequence(); }
+  void Number(Signature& signature, uint32_t label) { tally_.history.Number(signature, label); }
   void Issued(const Call& call) { tally_.history.Add(call); }
   // By the thread that ran the call. For Lane::kMessage there may be several at once.
   void Completed(const Call& call) { tally_.history.Complete(call); }

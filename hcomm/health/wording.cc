@@ -17,19 +17,25 @@ wire::Entry ToEntry(const Call& call) {
   entry.set_algorithm(call.signature.algorithm);
   entry.set_peer(call.peer);
   entry.set_receives(call.receives);
+  entry.set_digest(call.signature.digest);
+  entry.set_label(call.label);
+  if (call.label != 0) entry.set_label_text(LabelText(call.label));
   return entry;
 }
 
 Call ToCall(const wire::Entry& entry) {
+  HashLabel(entry.label_text());  // So that Describe knows the text.
   return {.signature = {.sequence = entry.sequence(),
                         .count = entry.count(),
+                        .digest = entry.digest(),
                         .root = entry.root(),
                         .operation = static_cast<uint8_t>(entry.operation()),
                         .type = static_cast<uint8_t>(entry.type()),
                         .reduction = static_cast<uint8_t>(entry.reduction()),
                         .algorithm = static_cast<uint8_t>(entry.algorithm())},
           .peer = entry.peer(),
-          .receives = entry.receives()};
+          .receives = entry.receives(),
+          .label = entry.label()};
 }
 
 std::string Company::Name(uint32_t rank) const {

@@ -47,6 +47,15 @@ HcclResult HcclxRecv(void* buf, uint64_t count, HcclDataType dataType, uint32_t 
  * block. Senders make progress only while it is called repeatedly. */
 HcclResult HcclxProbe(HcclComm comm, uint32_t tag, int32_t* srcRank);
 
+/* Labels the calling thread's later operator calls, until it is changed. Null clears it. Ranks
+ * whose labels differ disagree, and a diagnosis shows the label. It is for a framework that sends
+ * something other than what its user asked for, such as a sum for an average. */
+HcclResult HcclxSetCallLabel(const char* label);
+
+/* Creates a stream that has no thread of its own. Its tasks run only within aclrtStreamQuery, a
+ * wait for the stream, or HcclCommDestroy. It takes no host functions or callbacks. */
+HcclResult HcclxCreatePolledStream(aclrtStream* stream);
+
 /* The algorithm of the communicator's latest collective, as static text such as "mesh-two-shot". */
 HcclResult HcclxCommGetLastAlgorithm(HcclComm comm, const char** name);
 

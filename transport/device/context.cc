@@ -158,16 +158,16 @@ class Devices {
     if (--context.pins_ == 0 && context.references_ == 0) TearDown(context, lock);
   }
 
-  absl::StatusOr<aclrtStream> NewStream() {
+  absl::StatusOr<aclrtStream> NewStream(bool polled) {
     const std::lock_guard lock(mutex_);
-    return AddStream();
+    return AddStream(polled);
   }
 
   absl::StatusOr<aclrtStream> DefaultStream(Context& context) {
     if (aclrtStream handle = context.default_stream_.load()) return handle;
     const std::lock_guard lock(mutex_);
     if (context.default_stream_ == nullptr) {
-      HCCLX_ASSIGN_OR_RETURN(context.default_stream_, AddStream());
+      HCCLX_ASSIGN_OR_RETURN(context.default_stream_, AddStream(/*polled=*/false));
     }
     return context.default_stream_.load();
   }
@@ -214,10 +214,10 @@ class Devices {
   }
 
   // Under the lock, so that a teardown cannot miss the stream.
-  static absl::StatusOr<aclrtStream> AddStream() {
+  static absl::StatusOr<aclrtStream> AddStream(bool polled) {
     const ThreadBinding& binding = ThisThreadsBinding();
     if (!binding.live()) return NoContext();
-    return HandleTable<DeviceStream>::Add(std::make_shared<DeviceStream>(binding.context));
+    return HandleTable<DeviceStream>::Add(std::make_shared<DeviceStream>(binding.context, polled));
   }
 
   // Releases the lock.
@@ -248,8 +248,8 @@ class Devices {
   std::optional<int32_t> default_device_;
 };
 
-DeviceStream::DeviceStream(std::shared_ptr<Context> context)
-    : Stream([this](const absl::Status& error) { OnFailure(error); }, context->gpu()),
+DeviceStream::DeviceStream(std::shared_ptr<Context> context, bool polled)
+    : Stream([this](const absl::Status& error) { OnFailure(error); }, context->gpu(), polled),
       context_(std::move(context)) {}
 
 absl::Status DeviceStream::SetFailureMode(uint64_t mode) {
@@ -315,9 +315,9 @@ absl::Status SetCurrentContext(aclrtContext handle) { return Devices::Get().Adop
 
 absl::Status DestroyContext(aclrtContext handle) { return Devices::Get().Destroy(handle); }
 
-absl::StatusOr<aclrtStream> CreateStream() {
+absl::StatusOr<aclrtStream> CreateStream(bool polled) {
   HCCLX_RETURN_IF_ERROR(RequireContext());
-  return Devices::Get().NewStream();
+  return Devices::Get().NewStream(polled);
 }
 
 absl::Status DestroyStream(aclrtStream handle, bool force) {

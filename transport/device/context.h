@@ -45,7 +45,7 @@ class Context {
 
 class DeviceStream : public Stream {
  public:
-  explicit DeviceStream(std::shared_ptr<Context> context);
+  DeviceStream(std::shared_ptr<Context> context, bool polled);
 
   const Context& context() const { return *context_; }
 
@@ -107,7 +107,7 @@ absl::Status SetCurrentContext(aclrtContext handle);
 absl::Status DestroyContext(aclrtContext handle);
 
 // In the current context.
-absl::StatusOr<aclrtStream> CreateStream();
+absl::StatusOr<aclrtStream> CreateStream(bool polled = false);
 absl::Status DestroyStream(aclrtStream handle, bool force);
 
 // Waits for every stream of the current device, and takes their errors.

@@ -56,12 +56,13 @@ absl::Status Dropped() {
 
 }  // namespace
 
-Stream::Stream(std::function<void(const absl::Status&)> on_failure, Gpu* gpu)
+Stream::Stream(std::function<void(const absl::Status&)> on_failure, Gpu* gpu, bool polled)
     : oldest_(new Node),
       newest_(oldest_),
       last_done_(oldest_),
       on_failure_(std::move(on_failure)),
-      gpu_(gpu) {}
+      gpu_(gpu),
+      polled_(polled) {}
 
 Stream::~Stream() {
   Close();
@@ -97,6 +98,7 @@ uint64_t Stream::Publish(std::unique_lock<SpinLock>& lock) {
   std::exchange(newest_, node)->next.store(node, std::memory_order_release);
   const bool wake = std::exchange(parked_, false) || eager_.load(std::memory_order_relaxed);
   lock.unlock();
+  if (polled_) return position;
 
   if (FedStreams& fed = PerThread<FedStreams>(); fed.latest != this) [[unlikely]]
     fed.Add(*this);
@@ -197,7 +199,7 @@ bool Stream::KeepWaiting(uint64_t position, Deadline deadline) {
 void Stream::WakeWorker() {
   {
     const std::lock_guard lock(mutex_);
-    if (closed_) return;
+    if (closed_ || polled_) return;
     woken_ = true;
     if (!worker_.joinable()) worker_ = StartThread("hcclx-stream", [this] { Work(); });
   }

@@ -38,12 +38,14 @@ class Task {
 class Stream : public std::enable_shared_from_this<Stream> {
  public:
   // `on_failure` hears of each task that fails, before any later one runs. It must not wait.
-  explicit Stream(std::function<void(const absl::Status&)> on_failure = nullptr,
-                  Gpu* gpu = nullptr);
+  // A `polled` stream has no worker.
+  explicit Stream(std::function<void(const absl::Status&)> on_failure = nullptr, Gpu* gpu = nullptr,
+                  bool polled = false);
   ~Stream();
 
   // The card that its copies run on; null for the host.
   Gpu* gpu() const { return gpu_; }
+  bool polled() const { return polled_; }
 
   // Queues a T without allocating or waiting. Returns its position, for WaitFor.
   template <typename T, typename... Args>
@@ -79,7 +81,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   // For a caller that must not block. On a card a poll waits for the card, so the worker makes it.
   Progress Prod() {
-    if (gpu_ == nullptr) return Nudge();
+    if (gpu_ == nullptr || polled_) return Nudge();
     if (!idle()) WakeWorker();
     return Progress::kBlocked;
   }
@@ -118,7 +120,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   bool idle() const { return completed() >= enqueued(); }
 
  private:
-  static constexpr size_t kTaskBytes = 304;
+  static constexpr size_t kTaskBytes = 368;
 
   struct Node {
     std::atomic<Node*> next{nullptr};
@@ -193,6 +195,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::thread worker_;
   const std::function<void(const absl::Status&)> on_failure_;
   Gpu* const gpu_;
+  const bool polled_;
 };
 
 }  // namespace hcclx

@@ -39,7 +39,7 @@ inline std::span<const std::byte> Payload(uint64_t number, size_t bytes) {
   return std::span(kNoise).subspan(number % 4093, bytes);
 }
 
-inline Signature SignatureOf(uint64_t number) { return {number, ~number, 3, 4, 5, 6, 7}; }
+inline Signature SignatureOf(uint64_t number) { return {number, ~number, 2, 3, 4, 5, 6, 7}; }
 
 inline bool Same(const std::byte* data, std::span<const std::byte> expected) {
   return expected.empty() || std::memcmp(data, expected.data(), expected.size()) == 0;
