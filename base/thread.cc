@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <csignal>
-#include <stdexcept>
 #include <system_error>
 #include <utility>
 
@@ -26,9 +25,10 @@ std::thread StartThread(const char* name, std::function<void()> body) {
     });
   } catch (const std::system_error& error) {
     // pthread_create gives EAGAIN for all of these limits, the room for a stack included.
-    throw std::runtime_error(absl::StrCat("cannot start thread ", name, ": ", error.what(),
-                                          "; raise ulimit -u or the container's pids.max",
-                                          LimitHint(ENOMEM)));
+    throw std::system_error(
+        error.code(),
+        absl::StrCat("cannot start thread ", name, " (raise ulimit -u or the container's pids.max",
+                     LimitHint(ENOMEM), ")"));
   }
 }
 
