@@ -21,8 +21,8 @@ inline at::Tensor AllocateZeroCopy(int64_t count, at::ScalarType type) {
   if (bytes == 0) return at::empty({0}, type);
   BindThread();
   void* data = nullptr;
-  CheckAcl(RunsOnCards() ? api.aclrtMallocHost(&data, bytes)
-                         : api.aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
+  CheckAcl(UsesGpu() ? api.aclrtMallocHost(&data, bytes)
+                     : api.aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
   return at::from_blob(
       data, {count}, [](void* freed) { api.aclrtFree(freed); }, type);
 }
@@ -40,7 +40,7 @@ class Backend final : public c10d::Backend {
     bool overlap;  // If not, every collective ends before its call returns.
   };
 
-  Backend(Settings settings, std::shared_ptr<Group> group)
+  Backend(Settings settings, std::shared_ptr<GroupState> group)
       : c10d::Backend(group->rank(), group->size()),
         settings_(std::move(settings)),
         options_(c10::make_intrusive<Options>(settings_.name, group->timeout())),
@@ -80,7 +80,7 @@ class Backend final : public c10d::Backend {
 
   void shutdown() override {
     const WithoutGil unlocked;
-    group()->FlushCollectives(AnswerSignals);
+    group()->FlushCollectives(CheckSignals);
     group()->Close();
   }
 
@@ -117,11 +117,11 @@ class Backend final : public c10d::Backend {
   // none is lost, this backend works again.
   std::vector<int64_t> FindLostRanks(Milliseconds timeout) {
     const WithoutGil unlocked;
-    std::shared_ptr<Group> survivors = group()->Survivors(timeout, AnswerSignals);
-    Recipe recipe(survivors->rank(), survivors->size());
+    std::shared_ptr<GroupState> survivors = group()->Shrink(timeout, CheckSignals);
+    OpBuilder builder(survivors->rank(), survivors->size());
     const at::Tensor old_ranks = at::empty({survivors->size()}, at::kLong);
-    AllGather(recipe, old_ranks, at::empty({1}, at::kLong).fill_(rank_));
-    Launch(survivors, {OpType::ALLGATHER, "shrink"}, recipe, {})->wait();
+    AllGather(builder, old_ranks, at::empty({1}, at::kLong).fill_(rank_));
+    Launch(survivors, {OpType::ALLGATHER, "shrink"}, builder, {})->wait();
 
     const at::IntArrayRef alive(old_ranks.const_data_ptr<int64_t>(), survivors->size());
     std::vector<int64_t> lost;
@@ -137,15 +137,16 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return Collective({OpType::BROADCAST, "broadcast", tensors}, tensors, options,
-                      [&](Recipe& recipe) { Broadcast(recipe, Only(tensors), Root(options)); });
+    return Collective(
+        {OpType::BROADCAST, "broadcast", tensors}, tensors, options,
+        [&](OpBuilder& builder) { Broadcast(builder, Single(tensors), Root(options)); });
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    const bool sparse = Only(tensors).is_sparse();
+    const bool sparse = Single(tensors).is_sparse();
     return Collective({OpType::ALLREDUCE, sparse ? "sparse_all_reduce" : "all_reduce", tensors},
-                      tensors, options, [&](Recipe& recipe) {
-                        (sparse ? AllReduceSparse : AllReduce)(recipe, tensors[0],
+                      tensors, options, [&](OpBuilder& builder) {
+                        (sparse ? AllReduceSparse : AllReduce)(builder, tensors[0],
                                                                options.reduceOp);
                       });
   }
@@ -157,29 +158,30 @@ class Backend final : public c10d::Backend {
   WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override {
     return Collective({OpType::COALESCED, "all_reduce", tensors}, tensors, options,
-                      [&](Recipe& recipe) {
+                      [&](OpBuilder& builder) {
                         for (const at::Tensor& tensor : tensors) {
-                          AllReduce(recipe, tensor, options.reduceOp);
+                          AllReduce(builder, tensor, options.reduceOp);
                         }
                       });
   }
 
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return Collective({OpType::REDUCE, "reduce", tensors}, tensors, options, [&](Recipe& recipe) {
-      Reduce(recipe, Only(tensors), options.reduceOp, Root(options));
-    });
+    return Collective({OpType::REDUCE, "reduce", tensors}, tensors, options,
+                      [&](OpBuilder& builder) {
+                        Reduce(builder, Single(tensors), options.reduceOp, Root(options));
+                      });
   }
 
   WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
-    return Collective({OpType::ALLGATHER, "all_gather", inputs}, Only(outputs), options,
-                      [&](Recipe& recipe) { AllGather(recipe, outputs[0], Only(inputs)); });
+    return Collective({OpType::ALLGATHER, "all_gather", inputs}, Single(outputs), options,
+                      [&](OpBuilder& builder) { AllGather(builder, outputs[0], Single(inputs)); });
   }
 
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) override {
     return Collective({OpType::_ALLGATHER_BASE, "all_gather", input}, output, options,
-                      [&](Recipe& recipe) { AllGather(recipe, output, input); });
+                      [&](OpBuilder& builder) { AllGather(builder, output, input); });
   }
 
   // outputs[rank][i] receives that rank's inputs[i].
@@ -191,11 +193,11 @@ class Backend final : public c10d::Backend {
       all.insert(all.end(), list.begin(), list.end());
     }
     return Collective({OpType::ALLGATHER_COALESCED, "all_gather", inputs}, all, options,
-                      [&](Recipe& recipe) {
+                      [&](OpBuilder& builder) {
                         for (size_t i = 0; i < inputs.size(); ++i) {
                           Tensors column;
                           for (const Tensors& list : outputs) column.push_back(list[i]);
-                          AllGather(recipe, column, inputs[i]);
+                          AllGather(builder, column, inputs[i]);
                         }
                       });
   }
@@ -204,56 +206,59 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override {
     CheckPaired(outputs, inputs);
     return Collective({OpType::COALESCED, "all_gather", inputs}, outputs, options,
-                      [&](Recipe& recipe) {
+                      [&](OpBuilder& builder) {
                         for (size_t i = 0; i < inputs.size(); ++i) {
-                          AllGather(recipe, outputs[i], inputs[i]);
+                          AllGather(builder, outputs[i], inputs[i]);
                         }
                       });
   }
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override {
-    const Tensors list = outputs.empty() ? Tensors() : Only(outputs);
-    return Collective({OpType::GATHER, "gather", inputs}, list, options,
-                      [&](Recipe& recipe) { Gather(recipe, list, Only(inputs), Root(options)); });
+    const Tensors list = outputs.empty() ? Tensors() : Single(outputs);
+    return Collective({OpType::GATHER, "gather", inputs}, list, options, [&](OpBuilder& builder) {
+      Gather(builder, list, Single(inputs), Root(options));
+    });
   }
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override {
     return Collective({OpType::GATHER, "gather", input}, output, options,
-                      [&](Recipe& recipe) { Gather(recipe, output, input, Root(options)); });
+                      [&](OpBuilder& builder) { Gather(builder, output, input, Root(options)); });
   }
 #endif
 
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
                   const c10d::ScatterOptions& options) override {
-    const Tensors list = inputs.empty() ? Tensors() : Only(inputs);
-    return Collective({OpType::SCATTER, "scatter", list}, outputs, options,
-                      [&](Recipe& recipe) { Scatter(recipe, Only(outputs), list, Root(options)); });
+    const Tensors list = inputs.empty() ? Tensors() : Single(inputs);
+    return Collective(
+        {OpType::SCATTER, "scatter", list}, outputs, options,
+        [&](OpBuilder& builder) { Scatter(builder, Single(outputs), list, Root(options)); });
   }
 
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ReduceScatterOptions& options) override {
-    return Collective(
-        {OpType::REDUCE_SCATTER, "reduce_scatter", Only(inputs)}, outputs, options,
-        [&](Recipe& recipe) { ReduceScatter(recipe, Only(outputs), inputs[0], options.reduceOp); });
+    return Collective({OpType::REDUCE_SCATTER, "reduce_scatter", Single(inputs)}, outputs, options,
+                      [&](OpBuilder& builder) {
+                        ReduceScatter(builder, Single(outputs), inputs[0], options.reduceOp);
+                      });
   }
 
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override {
     return Collective(
         {OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", input}, output, options,
-        [&](Recipe& recipe) { ReduceScatter(recipe, output, input, options.reduceOp); });
+        [&](OpBuilder& builder) { ReduceScatter(builder, output, input, options.reduceOp); });
   }
 
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::ReduceScatterOptions& options) override {
     CheckPaired(outputs, inputs);
     return Collective({OpType::COALESCED, "reduce_scatter", inputs}, outputs, options,
-                      [&](Recipe& recipe) {
+                      [&](OpBuilder& builder) {
                         for (size_t i = 0; i < inputs.size(); ++i) {
-                          ReduceScatter(recipe, outputs[i], inputs[i], options.reduceOp);
+                          ReduceScatter(builder, outputs[i], inputs[i], options.reduceOp);
                         }
                       });
   }
@@ -263,33 +268,33 @@ class Backend final : public c10d::Backend {
                         const c10d::AllToAllOptions& options) override {
     return Collective(
         {OpType::ALLTOALL_BASE, "all_to_all", input}, output, options,
-        [&](Recipe& recipe) { AllToAll(recipe, output, input, output_splits, input_splits); });
+        [&](OpBuilder& builder) { AllToAll(builder, output, input, output_splits, input_splits); });
   }
 
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
     return Collective({OpType::ALLTOALL, "all_to_all", inputs}, outputs, options,
-                      [&](Recipe& recipe) { AllToAll(recipe, outputs, inputs); });
+                      [&](OpBuilder& builder) { AllToAll(builder, outputs, inputs); });
   }
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     return Collective({OpType::BARRIER, "barrier"}, {}, options,
-                      [](Recipe& recipe) { recipe.Call(api.HcclBarrier); });
+                      [](OpBuilder& builder) { builder.Call(api.HcclBarrier); });
   }
 
   // Every rank that arrives learns of all that do not, so `wait_all_ranks` changes nothing.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
     const WithoutGil unlocked;
-    group()->HostBarrier(std::max(options.timeout, c10d::kUnsetTimeout), AnswerSignals);
+    group()->HostBarrier(std::max(options.timeout, c10d::kUnsetTimeout), CheckSignals);
   }
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
     CheckRank(peer);
-    Recipe recipe(rank_, size_, DeviceOf(tensors, {}));
+    OpBuilder builder(rank_, size_, DeviceOf(tensors, {}));
     const BelowAutograd guard;
-    Send(recipe, Only(tensors), peer, tag);
-    return Launch(group(), {OpType::SEND, "send", tensors}, recipe,
-                  {.result = MakeResult(tensors), .route = Route{true, peer, tag}});
+    Send(builder, Single(tensors), peer, tag);
+    return Launch(group(), {OpType::SEND, "send", tensors}, builder,
+                  {.result = MakeResult(tensors), .key = MessageKey{true, peer, tag}});
   }
 
   WorkPtr recv(Tensors& tensors, int peer, int tag) override {
@@ -298,26 +303,27 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr recvAnysource(Tensors& tensors, int tag) override {
-    return LaunchReceive({OpType::RECVANYSOURCE, "recvAnySource", tensors}, Route::kAnyPeer, tag);
+    return LaunchReceive({OpType::RECVANYSOURCE, "recvAnySource", tensors}, MessageKey::kAnyPeer,
+                         tag);
   }
 
  private:
   // What the profiler shows.
-  struct Label {
+  struct OpInfo {
     OpType type;
     const char* title;
     at::TensorList inputs = {};
   };
 
-  struct Manner {
+  struct LaunchOptions {
     std::shared_ptr<Work::Result> result = std::make_shared<Work::Result>();
-    std::optional<Route> route;
+    std::optional<MessageKey> key;
     Milliseconds timeout = c10d::kUnsetTimeout;
     bool blocking = false;
   };
 
   template <typename T>
-  static const T& Only(const std::vector<T>& list) {
+  static const T& Single(const std::vector<T>& list) {
     TORCH_CHECK_VALUE(list.size() == 1, "hcclx takes one tensor or list for each rank, not ",
                       list.size());
     return list[0];
@@ -342,7 +348,7 @@ class Backend final : public c10d::Backend {
     return static_cast<int>(options.rootRank);
   }
 
-  std::shared_ptr<Group> group() const { return group_.load(); }
+  std::shared_ptr<GroupState> group() const { return group_.load(); }
 
   c10::intrusive_ptr<c10d::Backend> Subgroup(const c10::intrusive_ptr<c10d::Store>& store,
                                              const std::string& group_name,
@@ -352,58 +358,60 @@ class Backend final : public c10d::Backend {
     const WithoutGil unlocked;
     return c10::make_intrusive<Backend>(
         Settings{settings_.name, store, settings_.overlap},
-        Meet(*store, group_name, own - ranks.begin(), std::ssize(ranks), timeout));
+        Rendezvous(*store, group_name, own - ranks.begin(), std::ssize(ranks), timeout));
   }
 
-  WorkPtr Collective(const Label& label, at::TensorList outputs, const auto& options,
+  WorkPtr Collective(const OpInfo& info, at::TensorList outputs, const auto& options,
                      auto describe) {
-    Recipe recipe(rank_, size_, DeviceOf(label.inputs, outputs));
+    OpBuilder builder(rank_, size_, DeviceOf(info.inputs, outputs));
     {
       const BelowAutograd guard;
-      describe(recipe);
+      describe(builder);
     }
-    return Launch(group(), label, recipe,
+    return Launch(group(), info, builder,
                   {.result = MakeResult(outputs),
                    .timeout = options.timeout,
                    .blocking = !options.asyncOp || !settings_.overlap});
   }
 
-  WorkPtr LaunchReceive(const Label& label, int peer, int tag) {
-    const std::shared_ptr<Work::Result> result = MakeResult(label.inputs);
+  WorkPtr LaunchReceive(const OpInfo& info, int peer, int tag) {
+    const std::shared_ptr<Work::Result> result = MakeResult(info.inputs);
     result->source_rank = peer;
-    Recipe recipe(rank_, size_, DeviceOf(label.inputs, {}));
+    OpBuilder builder(rank_, size_, DeviceOf(info.inputs, {}));
     const BelowAutograd guard;
-    Receive(recipe, Only(result->tensors), {result, &result->source_rank}, tag, group()->timeout());
-    return Launch(group(), label, recipe, {.result = result, .route = Route{false, peer, tag}});
+    Receive(builder, Single(result->tensors), {result, &result->source_rank}, tag,
+            group()->timeout());
+    return Launch(group(), info, builder, {.result = result, .key = MessageKey{false, peer, tag}});
   }
 
-  WorkPtr Launch(const std::shared_ptr<Group>& group, const Label& label, Recipe& recipe,
-                 Manner manner) {
+  WorkPtr Launch(const std::shared_ptr<GroupState>& group, const OpInfo& info, OpBuilder& builder,
+                 LaunchOptions options) {
     const auto operation = std::make_shared<Operation>();
-    operation->steps = recipe.TakeSteps(group->timeout());
-    for (const at::Tensor& tensor : manner.result->tensors) {
-      if (tensor.defined() && tensor.is_cuda()) manner.result->cards = {tensor.device()};
+    operation->steps = builder.TakeSteps(group->timeout());
+    for (const at::Tensor& tensor : options.result->tensors) {
+      if (tensor.defined() && tensor.is_cuda()) options.result->gpus = {tensor.device()};
     }
-    if (manner.timeout > Milliseconds::zero()) group->Limit(*operation, manner.timeout);
+    if (options.timeout > Milliseconds::zero())
+      group->SetOperationTimeout(*operation, options.timeout);
     const bool profiled = at::hasCallbacks();
     const auto work = c10::make_intrusive<Work>(
-        rank_, label.type, profiled ? (settings_.name + ":" + label.title).c_str() : nullptr,
-        profiled ? std::optional(label.inputs.vec()) : std::nullopt, operation,
-        std::move(manner.result));
-    const std::shared_ptr<Lane> lane = group->Push(operation, manner.route);
-    work->Queued(lane, group->collectives_issued());
-    if (manner.blocking) {
+        rank_, info.type, profiled ? (settings_.name + ":" + info.title).c_str() : nullptr,
+        profiled ? std::optional(info.inputs.vec()) : std::nullopt, operation,
+        std::move(options.result));
+    const std::shared_ptr<OpQueue> queue = group->Push(operation, options.key);
+    work->SetQueue(queue, group->collectives_issued());
+    if (options.blocking) {
       work->wait(kNoTimeout);
     } else {
-      lane->Start();
+      queue->Start();
     }
     return work;
   }
 
   const Settings settings_;
   const c10::intrusive_ptr<Options> options_;
-  std::atomic<std::shared_ptr<Group>> group_;
-  std::shared_ptr<Group> survivors_;
+  std::atomic<std::shared_ptr<GroupState>> group_;
+  std::shared_ptr<GroupState> survivors_;
 };
 
 }  // namespace hcclx::pytorch

@@ -1,9 +1,9 @@
-// The steps of each collective. Each function checks its arguments and adds to a recipe.
+// The steps of each collective. Each function checks its arguments and adds to an operation.
 #pragma once
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 
-#include "plugin/torch/recipe.h"
+#include "plugin/torch/op_builder.h"
 #include "plugin/torch/reduction.h"
 
 namespace hcclx::pytorch {
@@ -25,48 +25,50 @@ struct Blocks {
   std::vector<uint64_t> counts, offsets;
 };
 
-inline void CheckSameType(const at::Tensor& tensor, const at::Tensor& model) {
-  TORCH_CHECK_TYPE(tensor.scalar_type() == model.scalar_type(),
-                   "hcclx: the tensors of one call must have one type, not ", model.scalar_type(),
-                   " and ", tensor.scalar_type());
+inline void CheckSameType(const at::Tensor& tensor, const at::Tensor& reference) {
+  TORCH_CHECK_TYPE(tensor.scalar_type() == reference.scalar_type(),
+                   "hcclx: the tensors of one call must have one type, not ",
+                   reference.scalar_type(), " and ", tensor.scalar_type());
 }
 
 // `tensor` must hold `blocks` tensors like `block`.
-inline void CheckHolds(const at::Tensor& tensor, int64_t blocks, const at::Tensor& block) {
+inline void CheckSize(const at::Tensor& tensor, int64_t blocks, const at::Tensor& block) {
   CheckSameType(tensor, block);
   TORCH_CHECK_VALUE(tensor.numel() == blocks * block.numel(), "hcclx: invalid tensor size: shape ",
                     tensor.sizes(), " must hold ", blocks, " x the ", block.numel(),
                     " elements of shape ", block.sizes());
 }
 
-inline void CheckPerRank(const Recipe& recipe, at::TensorList list, const at::Tensor& model) {
-  TORCH_CHECK_VALUE(std::ssize(list) == recipe.size(), "hcclx: the list has ", list.size(),
-                    " tensors, but must have one for each of ", recipe.size(), " ranks");
-  for (const at::Tensor& tensor : list) CheckSameType(tensor, model);
+inline void CheckPerRank(const OpBuilder& builder, at::TensorList list,
+                         const at::Tensor& reference) {
+  TORCH_CHECK_VALUE(std::ssize(list) == builder.size(), "hcclx: the list has ", list.size(),
+                    " tensors, but must have one for each of ", builder.size(), " ranks");
+  for (const at::Tensor& tensor : list) CheckSameType(tensor, reference);
 }
 
-inline void Broadcast(Recipe& recipe, const at::Tensor& tensor, int root) {
-  const bool sends = recipe.rank() == root;
-  recipe.Call([=, data = sends ? recipe.Read(tensor) : recipe.Write(tensor)](auto... where) {
+inline void Broadcast(OpBuilder& builder, const at::Tensor& tensor, int root) {
+  const bool sends = builder.rank() == root;
+  builder.Call([=, data = sends ? builder.Read(tensor) : builder.Write(tensor)](auto... where) {
     return api.HcclBroadcast(sends ? data.input() : data.output(), data.count(), data.type, root,
                              where...);
   });
 }
 
-inline void AllReduce(Recipe& recipe, const at::Tensor& tensor, const c10d::ReduceOp& op) {
-  const Reduction reduction(op, tensor.scalar_type(), recipe.size());
-  recipe.Call([data = reduction.Deliver(recipe, reduction.Read(recipe, tensor), tensor),
-               op = reduction.op()](auto... where) {
+inline void AllReduce(OpBuilder& builder, const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  const Reduction reduction(op, tensor.scalar_type(), builder.size());
+  builder.Call([data = reduction.StoreResult(builder, reduction.Read(builder, tensor), tensor),
+                op = reduction.op()](auto... where) {
     return api.HcclAllReduce(data.output(), data.output(), data.count(), data.type, op, where...);
   });
 }
 
-inline void Reduce(Recipe& recipe, const at::Tensor& tensor, const c10d::ReduceOp& op, int root) {
-  const Reduction reduction(op, tensor.scalar_type(), recipe.size());
-  const Buffer data = reduction.Read(recipe, tensor);
-  const bool receives = recipe.rank() == root;
-  if (receives) reduction.Deliver(recipe, data, tensor);
-  recipe.Call([=, op = reduction.op()](auto... where) {
+inline void Reduce(OpBuilder& builder, const at::Tensor& tensor, const c10d::ReduceOp& op,
+                   int root) {
+  const Reduction reduction(op, tensor.scalar_type(), builder.size());
+  const Buffer data = reduction.Read(builder, tensor);
+  const bool receives = builder.rank() == root;
+  if (receives) reduction.StoreResult(builder, data, tensor);
+  builder.Call([=, op = reduction.op()](auto... where) {
     void* buffer = receives ? data.output() : data.input();
     return api.HcclReduce(buffer, buffer, data.count(), data.type, op, root, where...);
   });
@@ -81,75 +83,75 @@ inline HcclResult CallAllGather(const Buffer& out, const Buffer& in, const Block
                             blocks.offsets.data(), in.type, comm, stream);
 }
 
-inline void AllGather(Recipe& recipe, at::TensorList outputs, const at::Tensor& input) {
-  CheckPerRank(recipe, outputs, input);
-  CheckHolds(outputs[recipe.rank()], 1, input);
-  const Buffer in = recipe.Read(input);
-  const Buffer out = recipe.WriteAll(outputs, input.scalar_type());
-  recipe.Call([=, blocks = Blocks(outputs, out)](auto... where) {
+inline void AllGather(OpBuilder& builder, at::TensorList outputs, const at::Tensor& input) {
+  CheckPerRank(builder, outputs, input);
+  CheckSize(outputs[builder.rank()], 1, input);
+  const Buffer in = builder.Read(input);
+  const Buffer out = builder.WriteAll(outputs, input.scalar_type());
+  builder.Call([=, blocks = Blocks(outputs, out)](auto... where) {
     return CallAllGather(out, in, blocks, where...);
   });
 }
 
-inline void AllGather(Recipe& recipe, const at::Tensor& output, const at::Tensor& input) {
-  CheckHolds(output, recipe.size(), input);
-  const Buffer in = recipe.Read(input);
-  const Buffer out = recipe.Write(output);
-  recipe.Call([=](auto... where) {
+inline void AllGather(OpBuilder& builder, const at::Tensor& output, const at::Tensor& input) {
+  CheckSize(output, builder.size(), input);
+  const Buffer in = builder.Read(input);
+  const Buffer out = builder.Write(output);
+  builder.Call([=](auto... where) {
     return api.HcclAllGather(in.input(), out.output(), in.count(), in.type, where...);
   });
 }
 
-inline void CallReduceScatter(Recipe& recipe, const Buffer& out, const Buffer& in,
+inline void CallReduceScatter(OpBuilder& builder, const Buffer& out, const Buffer& in,
                               HcclReduceOp op) {
-  recipe.Call([=](auto... where) {
+  builder.Call([=](auto... where) {
     return api.HcclReduceScatter(in.input(), out.output(), out.count(), in.type, op, where...);
   });
 }
 
-inline void ReduceScatter(Recipe& recipe, const at::Tensor& output, at::TensorList inputs,
+inline void ReduceScatter(OpBuilder& builder, const at::Tensor& output, at::TensorList inputs,
                           const c10d::ReduceOp& op) {
-  CheckPerRank(recipe, inputs, output);
-  CheckHolds(inputs[recipe.rank()], 1, output);
-  const Reduction reduction(op, output.scalar_type(), recipe.size());
-  const Buffer in = reduction.ReadAll(recipe, inputs);
-  const Buffer out = reduction.Write(recipe, output);
+  CheckPerRank(builder, inputs, output);
+  CheckSize(inputs[builder.rank()], 1, output);
+  const Reduction reduction(op, output.scalar_type(), builder.size());
+  const Buffer in = reduction.ReadAll(builder, inputs);
+  const Buffer out = reduction.Write(builder, output);
   const Blocks blocks(inputs, in);
-  if (blocks.even()) return CallReduceScatter(recipe, out, in, reduction.op());
-  recipe.Call([=, op = reduction.op()](auto... where) {
+  if (blocks.even()) return CallReduceScatter(builder, out, in, reduction.op());
+  builder.Call([=, op = reduction.op()](auto... where) {
     return api.HcclReduceScatterV(in.input(), blocks.counts.data(), blocks.offsets.data(),
                                   out.output(), out.count(), in.type, op, where...);
   });
 }
 
-inline void ReduceScatter(Recipe& recipe, const at::Tensor& output, const at::Tensor& input,
+inline void ReduceScatter(OpBuilder& builder, const at::Tensor& output, const at::Tensor& input,
                           const c10d::ReduceOp& op) {
-  CheckHolds(input, recipe.size(), output);
-  const Reduction reduction(op, output.scalar_type(), recipe.size());
-  const Buffer in = reduction.Read(recipe, input);
-  CallReduceScatter(recipe, reduction.Write(recipe, output), in, reduction.op());
+  CheckSize(input, builder.size(), output);
+  const Reduction reduction(op, output.scalar_type(), builder.size());
+  const Buffer in = reduction.Read(builder, input);
+  CallReduceScatter(builder, reduction.Write(builder, output), in, reduction.op());
 }
 
-inline void CallAllToAll(Recipe& recipe, const Buffer& out, const Blocks& received,
+inline void CallAllToAll(OpBuilder& builder, const Buffer& out, const Blocks& received,
                          const Buffer& input, const Blocks& sent) {
   // The runtime copes with any overlap, but refuses two buffers that start at one address.
   const bool same = input.input() == out.input();
-  const Buffer in = same ? recipe.CopyOf(input.tensor, input.tensor.scalar_type()) : input;
-  recipe.Call([=](auto... where) {
+  const Buffer in = same ? builder.CopyOf(input.tensor, input.tensor.scalar_type()) : input;
+  builder.Call([=](auto... where) {
     return api.HcclAlltoAllV(in.input(), sent.counts.data(), sent.offsets.data(), in.type,
                              out.output(), received.counts.data(), received.offsets.data(), in.type,
                              where...);
   });
 }
 
-inline void AllToAll(Recipe& recipe, at::TensorList outputs, at::TensorList inputs) {
+inline void AllToAll(OpBuilder& builder, at::TensorList outputs, at::TensorList inputs) {
   TORCH_CHECK_VALUE(!inputs.empty(), "hcclx: the list of inputs is empty");
-  CheckPerRank(recipe, inputs, inputs[0]);
-  CheckPerRank(recipe, outputs, inputs[0]);
-  CheckHolds(outputs[recipe.rank()], 1, inputs[recipe.rank()]);
-  const Buffer in = recipe.ReadAll(inputs, inputs[0].scalar_type());
-  const Buffer out = recipe.WriteAll(outputs, inputs[0].scalar_type());
-  CallAllToAll(recipe, out, Blocks(outputs, out), in, Blocks(inputs, in));
+  CheckPerRank(builder, inputs, inputs[0]);
+  CheckPerRank(builder, outputs, inputs[0]);
+  CheckSize(outputs[builder.rank()], 1, inputs[builder.rank()]);
+  const Buffer in = builder.ReadAll(inputs, inputs[0].scalar_type());
+  const Buffer out = builder.WriteAll(outputs, inputs[0].scalar_type());
+  CallAllToAll(builder, out, Blocks(outputs, out), in, Blocks(inputs, in));
 }
 
 // Cuts the first dimension, evenly if there are no splits.
@@ -167,50 +169,51 @@ inline Blocks SplitRows(const Buffer& buffer, at::IntArrayRef splits, int ranks)
   return blocks;
 }
 
-inline void AllToAll(Recipe& recipe, const at::Tensor& output, const at::Tensor& input,
+inline void AllToAll(OpBuilder& builder, const at::Tensor& output, const at::Tensor& input,
                      at::IntArrayRef output_splits, at::IntArrayRef input_splits) {
   CheckSameType(output, input);
-  const Buffer in = recipe.Read(input);
-  const Buffer out = recipe.Write(output);
+  const Buffer in = builder.Read(input);
+  const Buffer out = builder.Write(output);
   // Always the uneven call: a rank whose own blocks are even cannot tell that all ranks' are.
-  CallAllToAll(recipe, out, SplitRows(out, output_splits, recipe.size()), in,
-               SplitRows(in, input_splits, recipe.size()));
+  CallAllToAll(builder, out, SplitRows(out, output_splits, builder.size()), in,
+               SplitRows(in, input_splits, builder.size()));
 }
 
 // HCCL has no gather: this is an all-to-all in which only the root receives.
-inline void CallGather(Recipe& recipe, const Buffer& out, const Buffer& in, int root) {
+inline void CallGather(OpBuilder& builder, const Buffer& out, const Buffer& in, int root) {
   Blocks sent, received;
-  for (int peer = 0; peer < recipe.size(); ++peer) {
+  for (int peer = 0; peer < builder.size(); ++peer) {
     sent.Append(peer == root ? in.count() : 0);
-    received.Append(recipe.rank() == root ? in.count() : 0);
+    received.Append(builder.rank() == root ? in.count() : 0);
   }
-  CallAllToAll(recipe, out, received, in, sent);
+  CallAllToAll(builder, out, received, in, sent);
 }
 
-inline void CheckRootsList(const Recipe& recipe, at::TensorList list, const at::Tensor& block,
-                           int root) {
-  if (recipe.rank() == root) CheckPerRank(recipe, list, block);
-  TORCH_CHECK_VALUE(recipe.rank() == root || list.empty(), "hcclx: only the root passes a list");
-  for (const at::Tensor& tensor : list) CheckHolds(tensor, 1, block);
+inline void CheckListAtRoot(const OpBuilder& builder, at::TensorList list, const at::Tensor& block,
+                            int root) {
+  if (builder.rank() == root) CheckPerRank(builder, list, block);
+  TORCH_CHECK_VALUE(builder.rank() == root || list.empty(), "hcclx: only the root passes a list");
+  for (const at::Tensor& tensor : list) CheckSize(tensor, 1, block);
 }
 
-inline void Gather(Recipe& recipe, at::TensorList outputs, const at::Tensor& input, int root) {
-  CheckRootsList(recipe, outputs, input, root);
-  const Buffer in = recipe.Read(input);
-  CallGather(recipe, recipe.WriteAll(outputs, input.scalar_type()), in, root);
+inline void Gather(OpBuilder& builder, at::TensorList outputs, const at::Tensor& input, int root) {
+  CheckListAtRoot(builder, outputs, input, root);
+  const Buffer in = builder.Read(input);
+  CallGather(builder, builder.WriteAll(outputs, input.scalar_type()), in, root);
 }
 
-inline void Gather(Recipe& recipe, const at::Tensor& output, const at::Tensor& input, int root) {
-  if (recipe.rank() != root) return Gather(recipe, at::TensorList(), input, root);
-  CheckHolds(output, recipe.size(), input);
-  const Buffer in = recipe.Read(input);
-  CallGather(recipe, recipe.Write(output), in, root);
+inline void Gather(OpBuilder& builder, const at::Tensor& output, const at::Tensor& input,
+                   int root) {
+  if (builder.rank() != root) return Gather(builder, at::TensorList(), input, root);
+  CheckSize(output, builder.size(), input);
+  const Buffer in = builder.Read(input);
+  CallGather(builder, builder.Write(output), in, root);
 }
 
-inline void Scatter(Recipe& recipe, const at::Tensor& output, at::TensorList inputs, int root) {
-  CheckRootsList(recipe, inputs, output, root);
-  const Buffer in = recipe.ReadAll(inputs, output.scalar_type());
-  recipe.Call([=, out = recipe.Write(output)](auto... where) {
+inline void Scatter(OpBuilder& builder, const at::Tensor& output, at::TensorList inputs, int root) {
+  CheckListAtRoot(builder, inputs, output, root);
+  const Buffer in = builder.ReadAll(inputs, output.scalar_type());
+  builder.Call([=, out = builder.Write(output)](auto... where) {
     return api.HcclScatter(in.input(), out.output(), out.count(), out.type, root, where...);
   });
 }
@@ -220,30 +223,31 @@ inline Buffer Message(Buffer data) {
   return data.count() > 0 ? std::move(data) : Buffer(at::empty({1}, at::kByte).zero_());
 }
 
-inline void Send(Recipe& recipe, const at::Tensor& tensor, int peer, int tag) {
-  recipe.Call([=, data = Message(recipe.Read(tensor))](auto... where) {
+inline void Send(OpBuilder& builder, const at::Tensor& tensor, int peer, int tag) {
+  builder.Call([=, data = Message(builder.Read(tensor))](auto... where) {
     return api.HcclxSend(data.input(), data.count(), data.type, peer, tag, where...);
   });
 }
 
 // If `*peer` is negative, takes the first message to come, and sets it to the sender.
-inline void Receive(Recipe& recipe, const at::Tensor& tensor, const std::shared_ptr<int32_t>& peer,
-                    int tag, Milliseconds timeout) {
+inline void Receive(OpBuilder& builder, const at::Tensor& tensor,
+                    const std::shared_ptr<int32_t>& peer, int tag, Milliseconds timeout) {
   if (*peer < 0) {
-    recipe.Add([=, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
+    builder.Add([=, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
       Check(api.HcclxProbe(comm, tag, peer.get()));
-      if (*peer >= 0) return Outcome::kFinished;
-      if (Clock::now() < deadline) return Outcome::kNotYet;
+      if (*peer >= 0) return StepResult::kFinished;
+      if (Clock::now() < deadline) return StepResult::kRetry;
       Fail(c10::str("no rank sent a message with tag ", tag, " within the group's timeout"));
     });
   }
-  recipe.Call([=, data = Message(recipe.Write(tensor))](auto... where) {
+  builder.Call([=, data = Message(builder.Write(tensor))](auto... where) {
     return api.HcclxRecv(data.output(), data.count(), data.type, *peer, tag, where...);
   });
 }
 
 // Gathers every rank's entries, and adds them up in rank order.
-inline void AllReduceSparse(Recipe& recipe, const at::Tensor& tensor, const c10d::ReduceOp& op) {
+inline void AllReduceSparse(OpBuilder& builder, const at::Tensor& tensor,
+                            const c10d::ReduceOp& op) {
   TORCH_CHECK_VALUE(tensor.is_cpu(), "hcclx takes sparse tensors on the CPU, not on ",
                     tensor.device());
   TORCH_CHECK_VALUE(op.op_ == c10d::ReduceOp::SUM, "hcclx can only SUM sparse tensors");
@@ -252,19 +256,19 @@ inline void AllReduceSparse(Recipe& recipe, const at::Tensor& tensor, const c10d
     std::array<at::Tensor, 2> indices, values;
   };
   const auto state = std::make_shared<State>();
-  const Buffer own_count = recipe.Scratch({1}, at::kLong);
-  const Buffer counts = recipe.Scratch({recipe.size()}, at::kLong);
-  recipe.Compute([=] {
+  const Buffer own_count = builder.Scratch({1}, at::kLong);
+  const Buffer counts = builder.Scratch({builder.size()}, at::kLong);
+  builder.Compute([=] {
     const at::Tensor own = tensor.coalesce();
     own_count.tensor.fill_(own._nnz());
     state->indices[0] = own._indices().t().contiguous();
     state->values[0] = own._values().contiguous();
   });
-  recipe.Call([=](auto... where) {
+  builder.Call([=](auto... where) {
     return api.HcclAllGather(own_count.input(), counts.output(), 1, counts.type, where...);
   });
   for (std::array<at::Tensor, 2>* rows : {&state->indices, &state->values}) {
-    recipe.Call([state, rows, counts](auto... where) {
+    builder.Call([state, rows, counts](auto... where) {
       const at::IntArrayRef splits(counts.tensor.const_data_ptr<int64_t>(), counts.count());
       auto& [own, all] = *rows;
       std::vector<int64_t> sizes = own.sizes().vec();
@@ -274,7 +278,7 @@ inline void AllReduceSparse(Recipe& recipe, const at::Tensor& tensor, const c10d
       return CallAllGather(out, Buffer(own), SplitRows(out, splits, std::ssize(splits)), where...);
     });
   }
-  recipe.Compute([=] {
+  builder.Compute([=] {
     const at::Tensor indices = state->indices[1].t();
     for (int64_t dim = 0; dim < indices.size(0) && indices.size(1) > 0; ++dim) {
       TORCH_CHECK_VALUE(indices[dim].max().item<int64_t>() < tensor.size(dim),

@@ -12,15 +12,16 @@ PYBIND11_MODULE(_backend, module) {
 
   module.def("load_runtime", &LoadRuntime);
   module.def(
-      "close_all", [] { Group::CloseAll(AnswerSignals); }, ReleaseGil());
+      "close_all", [] { GroupState::CloseAll(CheckSignals); }, ReleaseGil());
   module.def("allocate", &AllocateZeroCopy, ReleaseGil());
   module.def("create",
              [](const std::string& name, const std::string& group_name,
                 const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                 Milliseconds timeout, bool overlap) -> BackendPtr {
                const WithoutGil unlocked;
-               return c10::make_intrusive<Backend>(Backend::Settings{name, store, overlap},
-                                                   Meet(*store, group_name, rank, size, timeout));
+               return c10::make_intrusive<Backend>(
+                   Backend::Settings{name, store, overlap},
+                   Rendezvous(*store, group_name, rank, size, timeout));
              });
   module.def("find_lost_ranks", [](const BackendPtr& backend, Milliseconds timeout) {
     auto* ours = dynamic_cast<Backend*>(backend.get());

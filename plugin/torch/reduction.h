@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "plugin/torch/recipe.h"
+#include "plugin/torch/op_builder.h"
 
 namespace hcclx::pytorch {
 
@@ -71,36 +71,38 @@ class Reduction {
 
   HcclReduceOp op() const { return op_; }
 
-  Buffer Read(Recipe& recipe, const at::Tensor& tensor) const {
-    if (type_ == tensor.scalar_type() && !factor_) return recipe.Read(tensor);
+  Buffer Read(OpBuilder& builder, const at::Tensor& tensor) const {
+    if (type_ == tensor.scalar_type() && !factor_) return builder.Read(tensor);
     CheckStrided(tensor);
-    return Scaled(recipe, recipe.CopyOf(tensor, type_));
+    return Scaled(builder, builder.CopyOf(tensor, type_));
   }
 
-  Buffer ReadAll(Recipe& recipe, at::TensorList tensors) const {
-    return Scaled(recipe, recipe.ReadAll(tensors, type_));
+  Buffer ReadAll(OpBuilder& builder, at::TensorList tensors) const {
+    return Scaled(builder, builder.ReadAll(tensors, type_));
   }
 
-  Buffer Write(Recipe& recipe, const at::Tensor& tensor) const {
+  Buffer Write(OpBuilder& builder, const at::Tensor& tensor) const {
     const bool direct = type_ == tensor.scalar_type() && IsDense(tensor);
-    return Deliver(recipe, direct ? Buffer(tensor) : recipe.Scratch(tensor.sizes(), type_), tensor);
+    return StoreResult(builder, direct ? Buffer(tensor) : builder.Scratch(tensor.sizes(), type_),
+                       tensor);
   }
 
   // Sees that the result, which the call leaves in `buffer`, ends up in `tensor`.
-  Buffer Deliver(Recipe& recipe, Buffer buffer, const at::Tensor& tensor) const {
+  Buffer StoreResult(OpBuilder& builder, Buffer buffer, const at::Tensor& tensor) const {
     CheckWritable(tensor);
     if (divisor_ > 1) {
-      recipe.Afterwards([sum = buffer.tensor, divisor = divisor_] {
+      builder.ComputeAfterCall([sum = buffer.tensor, divisor = divisor_] {
         sum.scalar_type() == at::kLong ? sum.div_(divisor, "trunc") : sum.div_(divisor);
       });
     }
-    if (!buffer.tensor.is_same(tensor)) recipe.CopyAfterwards(tensor, buffer.tensor);
+    if (!buffer.tensor.is_same(tensor)) builder.CopyAfterCall(tensor, buffer.tensor);
     return buffer;
   }
 
  private:
-  Buffer Scaled(Recipe& recipe, Buffer copy) const {
-    if (factor_) recipe.Compute([tensor = copy.tensor, factor = *factor_] { tensor.mul_(factor); });
+  Buffer Scaled(OpBuilder& builder, Buffer copy) const {
+    if (factor_)
+      builder.Compute([tensor = copy.tensor, factor = *factor_] { tensor.mul_(factor); });
     return copy;
   }
 

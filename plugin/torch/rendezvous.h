@@ -3,15 +3,15 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "plugin/torch/group.h"
+#include "plugin/torch/group_state.h"
 
 namespace hcclx::pytorch {
 
 // Ranks wait for each other in the store, so that the group's timeout applies to a late one, not
 // HCCL_CONNECT_TIMEOUT. Each key has one reader, which deletes it: a store outlives its groups, and
 // a later group may have this one's name.
-inline std::shared_ptr<Group> Meet(c10d::Store& store, const std::string& name, int rank, int size,
-                                   Milliseconds timeout) {
+inline std::shared_ptr<GroupState> Rendezvous(c10d::Store& store, const std::string& name, int rank,
+                                              int size, Milliseconds timeout) {
   const auto arrival_key = [](int of) { return c10::str("hcclx/v1/arrival-of-rank-", of); };
   const auto root_key = [](int of) { return c10::str("hcclx/v1/root-info-for-rank-", of); };
   const auto await = [&](const std::vector<std::string>& keys) {
@@ -53,7 +53,7 @@ inline std::shared_ptr<Group> Meet(c10d::Store& store, const std::string& name, 
                 suffix & 0xffffff);
   HcclComm comm = nullptr;
   Check(api.HcclCommInitRootInfoConfig(size, &root, rank, &config, &comm));
-  return Group::Adopt(comm, timeout);
+  return GroupState::Create(comm, timeout);
 }
 
 }  // namespace hcclx::pytorch

@@ -10,7 +10,7 @@ namespace hcclx::pytorch {
 namespace {
 
 int32_t device = 0;
-// The driver's cuCtxGetCurrent and cuCtxSetCurrent, if the runtime is on cards.
+// The driver's cuCtxGetCurrent and cuCtxSetCurrent, if the runtime is on GPUs.
 int (*get_cuda_context)(void**) = nullptr;
 int (*set_cuda_context)(void*) = nullptr;
 
@@ -57,16 +57,16 @@ void LoadRuntime(const std::string& path, uint32_t local_rank) {
   set_cuda_context = reinterpret_cast<int (*)(void*)>(OrFail(dlsym(driver, "cuCtxSetCurrent")));
 }
 
-bool RunsOnCards() { return set_cuda_context != nullptr; }
+bool UsesGpu() { return set_cuda_context != nullptr; }
 
 void BindThread() {
   int32_t current = -1;
   if (api.aclrtGetDevice(&current) == ACL_SUCCESS && current == device) return;
   api.aclGetRecentErrMsg();  // An unbound thread is no error: forget the text.
   void* own_context = nullptr;
-  if (RunsOnCards()) get_cuda_context(&own_context);
+  if (UsesGpu()) get_cuda_context(&own_context);
   CheckAcl(api.aclrtSetDevice(device));
-  if (RunsOnCards()) set_cuda_context(own_context);
+  if (UsesGpu()) set_cuda_context(own_context);
 }
 
 void Fail(const std::string& message) { C10_THROW_ERROR(DistBackendError, "hcclx: " + message); }

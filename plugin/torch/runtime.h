@@ -29,9 +29,9 @@ inline constexpr Clock::time_point kNever = Clock::time_point::max();
 // A limit that is not positive, or too long for the clock, is none.
 Clock::time_point DeadlineAfter(Milliseconds limit);
 
-// Long waits call one of these every kSlice. It throws to end the wait.
-using Interruption = void (*)();
-inline constexpr Milliseconds kSlice{100};
+// Long waits call one of these every kCheckInterval. It throws to end the wait.
+using InterruptCheck = void (*)();
+inline constexpr Milliseconds kCheckInterval{100};
 
 struct Api {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration.
@@ -44,7 +44,7 @@ inline Api api;
 void LoadRuntime(const std::string& path, uint32_t local_rank);
 
 // Whether HCCLX_DEVICE was cuda when the runtime was loaded.
-bool RunsOnCards();
+bool UsesGpu();
 
 // Gives the calling thread this process's device, which streams and allocations need. Its current
 // CUDA device stays as it is.

@@ -8,8 +8,8 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "base/lifetime.h"
-#include "plugin/torch/card.h"
-#include "plugin/torch/lane.h"
+#include "plugin/torch/cuda_streams.h"
+#include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
 
@@ -25,7 +25,7 @@ class WithoutGil {
 };
 
 // Runs Python's signal handlers, which only the main thread may do, and throws what they raise.
-inline void AnswerSignals() {
+inline void CheckSignals() {
   if (gettid() != getpid() || !Py_IsInitialized()) return;
   const pybind11::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
@@ -37,7 +37,7 @@ class Work final : public c10d::Work {
   struct Result {
     std::vector<at::Tensor> tensors;
     int source_rank = -1;
-    std::vector<c10::Device> cards;  // With these, a future orders its callbacks' streams.
+    std::vector<c10::Device> gpus;  // With these, a future orders its callbacks' streams.
   };
 
   // With a title, the profiler sees the operation from now until it ends.
@@ -57,16 +57,16 @@ class Work final : public c10d::Work {
 
   // Somebody has to release the tensors of an operation that nobody will wait for.
   ~Work() override {
-    if (lane_ && !operation_->done && generation_ == ForkGeneration()) lane_->Delegate();
+    if (queue_ && !operation_->done && generation_ == ForkGeneration()) queue_->RunInBackground();
   }
 
-  void Queued(std::shared_ptr<Lane> lane, uint64_t sequence_number) {
-    lane_ = std::move(lane);
+  void SetQueue(std::shared_ptr<OpQueue> queue, uint64_t sequence_number) {
+    queue_ = std::move(queue);
     sequence_number_ = sequence_number;
   }
 
   bool isCompleted() override {
-    if (!operation_->done) lane_->Poll();
+    if (!operation_->done) queue_->Poll();
     return operation_->done;
   }
 
@@ -88,7 +88,7 @@ class Work final : public c10d::Work {
   bool wait(Milliseconds timeout) override {
     if (!operation_->done) {
       const WithoutGil unlocked;
-      if (!lane_->Wait(*operation_, DeadlineAfter(timeout), AnswerSignals)) {
+      if (!queue_->Wait(*operation_, DeadlineAfter(timeout), CheckSignals)) {
         Fail(c10::str("the wait for ", c10d::opTypeToString(opType_), " timed out after ",
                       timeout.count(), " ms; the operation is still running"));
       }
@@ -97,7 +97,7 @@ class Work final : public c10d::Work {
     if (const std::shared_ptr<Promise> promise = promise_) {
       lock.unlock();
       const WithoutGil unlocked;
-      promise->Keep();
+      promise->Complete();
       promise->future->wait();
     }
     if (operation_->error) std::rethrow_exception(operation_->error);
@@ -110,8 +110,8 @@ class Work final : public c10d::Work {
     if (!promise_) {
       promise_ = std::make_shared<Promise>(operation_, result_);
       // A new future has no callbacks, so completing it here runs nothing under the lock.
-      if (!lane_->WhenDone(*operation_, [promise = promise_] { promise->Keep(); }))
-        promise_->Keep();
+      if (!queue_->WhenDone(*operation_, [promise = promise_] { promise->Complete(); }))
+        promise_->Complete();
     }
     return promise_->future;
   }
@@ -122,26 +122,26 @@ class Work final : public c10d::Work {
         : operation(std::move(operation)), result(std::move(result)) {}
 
     // The first caller completes the future and runs its callbacks.
-    void Keep() {
-      if (kept.exchange(true)) return;
+    void Complete() {
+      if (completed.exchange(true)) return;
       if (operation->error) return future->setError(operation->error);
       // The future makes its callbacks wait for the current stream.
       c10::OptionalStreamGuard guard;
-      if (!result->cards.empty()) guard.reset_stream(SideStream(result->cards[0]));
+      if (!result->gpus.empty()) guard.reset_stream(SideStream(result->gpus[0]));
       future->markCompleted(c10::IValue(result->tensors));
     }
 
     const std::shared_ptr<Operation> operation;
     const std::shared_ptr<Result> result;
     const c10::intrusive_ptr<c10::ivalue::Future> future =
-        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), result->cards);
-    std::atomic<bool> kept{false};
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), result->gpus);
+    std::atomic<bool> completed{false};
   };
 
   const std::shared_ptr<Operation> operation_;
   const std::shared_ptr<Result> result_;
   const uint32_t generation_ = ForkGeneration();
-  std::shared_ptr<Lane> lane_;
+  std::shared_ptr<OpQueue> queue_;
   uint64_t sequence_number_ = 0;
   std::shared_ptr<Promise> promise_;
 };

@@ -167,7 +167,7 @@ def test_a_wait_with_a_timeout_can_be_repeated(ranks, event):
     ],
     ids=["blocking", "work", "any_source", "monitored_barrier"],
 )
-def test_waits_release_the_gil_and_answer_ctrl_c(ranks, event, wait):
+def test_waits_release_the_gil_and_stop_at_ctrl_c(ranks, event, wait):
     interrupted = event()
 
     @ranks(2)

@@ -134,7 +134,7 @@ def test_survivors_name_the_dead_rank_and_go_on_without_it(ranks, event):
             check_sum([0, 2], rank, subgroup)
 
 
-def test_shrink_with_nobody_lost_revives_the_group(ranks):
+def test_shrink_with_nobody_lost_restores_the_group(ranks):
     @ranks(2)
     def _(rank):
         dist.group.WORLD.abort()

@@ -11,8 +11,8 @@ import train
 
 HERE = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-MEETING = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-TWO_RANKS = [*TORCHRUN, *MEETING, "--nproc-per-node=2"]
+RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TWO_RANKS = [*TORCHRUN, *RENDEZVOUS, "--nproc-per-node=2"]
 
 
 def output_of(process):
@@ -44,23 +44,25 @@ def test_training_on_two_nodes(spawn, network, python_env):
     check_losses(outputs[0])
 
 
-def check_on_cards(spawn, env, device):
-    command = [*TWO_RANKS, HERE / "on_cards.py", device]
+def run_gpu_checks(spawn, env, device):
+    command = [*TWO_RANKS, HERE / "gpu_checks.py", device]
     assert output_of(spawn(command, env)).count("all passed") == 2
 
 
-def test_cuda_tensors_with_two_ranks_on_one_card(spawn, python_env, gpu):
+def test_cuda_tensors_with_two_ranks_on_one_gpu(spawn, python_env, gpu):
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    check_on_cards(spawn, python_env | gpu | {"CUDA_VISIBLE_DEVICES": first}, "cuda")
+    run_gpu_checks(spawn, python_env | gpu | {"CUDA_VISIBLE_DEVICES": first}, "cuda")
 
 
-def test_cpu_tensors_when_the_runtime_is_on_cards(spawn, python_env, simulated_cuda):
-    check_on_cards(spawn, python_env | simulated_cuda, "cpu")
+def test_cpu_tensors_when_the_runtime_uses_a_gpu(spawn, python_env, simulated_cuda):
+    run_gpu_checks(spawn, python_env | simulated_cuda, "cpu")
 
 
 def test_the_interpreter_exits_cleanly_with_work_in_flight(spawn, python_env, tmp_path):
     jobs = os.environ.get("TORCH_EXIT_JOBS", 5)
-    process = spawn([sys.executable, HERE / "leave_early.py", tmp_path, jobs], python_env)
+    process = spawn(
+        [sys.executable, HERE / "exit_with_pending_work.py", tmp_path, jobs], python_env
+    )
     assert output_of(process).count("barrier") == 2
 
 

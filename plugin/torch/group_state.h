@@ -1,4 +1,4 @@
-// A communicator and its lanes: one for collectives, and one for each peer, direction and tag that
+// A communicator and its queues: one for collectives, and one for each peer, direction and tag that
 // has messages in flight, since PyTorch lets those pass each other.
 #pragma once
 
@@ -9,29 +9,29 @@
 #include <optional>
 
 #include "base/lifetime.h"
-#include "plugin/torch/lane.h"
+#include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
 
-struct Route {
+struct MessageKey {
   static constexpr int kAnyPeer = -1;
 
   bool sends;
   int peer;
   int tag;
 
-  auto operator<=>(const Route&) const = default;
+  auto operator<=>(const MessageKey&) const = default;
 };
 
-class Group : public std::enable_shared_from_this<Group> {
+class GroupState : public std::enable_shared_from_this<GroupState> {
  public:
   // Takes over `comm`.
-  static std::shared_ptr<Group> Adopt(HcclComm comm, Milliseconds timeout);
+  static std::shared_ptr<GroupState> Create(HcclComm comm, Milliseconds timeout);
 
   // Ends every group and callback, so that no thread of ours meets a finalizing interpreter.
-  static void CloseAll(Interruption interruption);
+  static void CloseAll(InterruptCheck check_interrupt);
 
-  Group(HcclComm comm, Milliseconds timeout);
+  GroupState(HcclComm comm, Milliseconds timeout);
 
   int rank() const { return static_cast<int>(rank_); }
   int size() const { return static_cast<int>(size_); }
@@ -40,29 +40,30 @@ class Group : public std::enable_shared_from_this<Group> {
   void SetTimeout(Milliseconds timeout);
 
   // Gives a collective its own timeout.
-  void Limit(Operation& operation, Milliseconds timeout);
+  void SetOperationTimeout(Operation& operation, Milliseconds timeout);
 
-  // Queues a message, or with no route a collective. Follow it with Start or Wait on the lane.
-  std::shared_ptr<Lane> Push(std::shared_ptr<Operation> operation, std::optional<Route> route);
+  // Queues a message, or with no key a collective. Follow it with Start or Wait on the queue.
+  std::shared_ptr<OpQueue> Push(std::shared_ptr<Operation> operation,
+                                std::optional<MessageKey> key);
 
-  void HostBarrier(Milliseconds timeout, Interruption interruption);
+  void HostBarrier(Milliseconds timeout, InterruptCheck check_interrupt);
 
   // The group of those ranks that call this in time. Aborts this one.
-  std::shared_ptr<Group> Survivors(Milliseconds timeout, Interruption interruption);
+  std::shared_ptr<GroupState> Shrink(Milliseconds timeout, InterruptCheck check_interrupt);
 
   HcclResult AsyncError();
   void Abort();
 
   // Waits for the collectives in flight, which the group's timeout bounds.
-  void FlushCollectives(Interruption interruption);
+  void FlushCollectives(InterruptCheck check_interrupt);
 
   // Gives what is in flight a moment to end, aborts it if it does not, and frees everything.
   void Close();
 
  private:
   void Close(Clock::time_point grace_ends);
-  void CallInterruptibly(std::function<void()> call, Interruption interruption);
-  std::shared_ptr<Lane> LaneFor(Route route);
+  void CallInterruptibly(std::function<void()> call, InterruptCheck check_interrupt);
+  std::shared_ptr<OpQueue> QueueFor(MessageKey key);
   HcclResult ApplyTimeout(Milliseconds timeout);
   bool inherited() const { return generation_ != ForkGeneration(); }
   void RequireOpen() const;
@@ -74,11 +75,11 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<Milliseconds> timeout_;
   std::atomic<uint64_t> collectives_issued_{0};
   std::atomic<int> blocking_calls_{0};
-  const std::shared_ptr<Lane> collectives_;
+  const std::shared_ptr<OpQueue> collectives_;
 
   std::mutex mutex_;
   std::atomic<bool> closed_{false};
-  std::map<Route, std::shared_ptr<Lane>> messages_;
+  std::map<MessageKey, std::shared_ptr<OpQueue>> messages_;
 };
 
 }  // namespace hcclx::pytorch

@@ -1,4 +1,4 @@
-#include "plugin/torch/pool.h"
+#include "plugin/torch/thread_pool.h"
 
 #include <pthread.h>
 
@@ -9,56 +9,56 @@
 namespace hcclx::pytorch {
 namespace {
 
-constexpr std::chrono::seconds kOvertakeAfter{1};
-constexpr std::chrono::seconds kRetireAfter{30};
+constexpr std::chrono::seconds kStartNextAfter{1};
+constexpr std::chrono::seconds kExitWhenIdleFor{30};
 
 thread_local bool in_pool = false;
 
 }  // namespace
 
-Pool& Pool::Get() { return ProcessWide<Pool>(); }
+ThreadPool& ThreadPool::Get() { return ProcessWide<ThreadPool>(); }
 
-bool Pool::OwnsThisThread() { return in_pool; }
+bool ThreadPool::OwnsThisThread() { return in_pool; }
 
-void Pool::Run(Job job) {
+void ThreadPool::Run(Job job) {
   const std::lock_guard lock(mutex_);
   immediate_.push_back(std::move(job));
   ++unfinished_;
-  Staff();
+  WakeOrStartThread();
 }
 
-void Pool::RunInOrder(Job job) {
+void ThreadPool::RunInOrder(Job job) {
   const std::lock_guard lock(mutex_);
   ordered_.push_back(std::move(job));
   ++unfinished_;
-  Staff();
+  WakeOrStartThread();
 }
 
-void Pool::Drain(Clock::time_point deadline, Interruption interruption) {
+void ThreadPool::Drain(Clock::time_point deadline, InterruptCheck check_interrupt) {
   while (Clock::now() < deadline) {
     {
       std::unique_lock lock(mutex_);
-      if (drained_.wait_for(lock, kSlice, [&] { return unfinished_ == 0; })) return;
+      if (drained_.wait_for(lock, kCheckInterval, [&] { return unfinished_ == 0; })) return;
     }
-    interruption();
+    check_interrupt();
   }
 }
 
 // Sees that one thread will look at the queues. Whoever takes a job passes this duty on.
-void Pool::Staff() {
+void ThreadPool::WakeOrStartThread() {
   if (immediate_.empty() && ordered_.empty()) return;
   if (idle_threads_ > 0) return work_.notify_one();
-  std::thread(&Pool::Work, this).detach();
+  std::thread(&ThreadPool::ThreadMain, this).detach();
   ++idle_threads_;
 }
 
-void Pool::Work() {
+void ThreadPool::ThreadMain() {
   in_pool = true;
   pthread_setname_np(pthread_self(), "hcclx-torch");
   std::unique_lock lock(mutex_);
   while (true) {
     if (immediate_.empty() && ordered_.empty()) {
-      const bool expired = work_.wait_for(lock, kRetireAfter) == std::cv_status::timeout;
+      const bool expired = work_.wait_for(lock, kExitWhenIdleFor) == std::cv_status::timeout;
       if (expired && immediate_.empty() && ordered_.empty()) break;
       continue;
     }
@@ -71,9 +71,9 @@ void Pool::Work() {
     Job job = std::move(queue.front());
     queue.pop_front();
     const uint64_t number = ordered ? ++ordered_started_ : 0;
-    if (ordered) next_ordered_at_ = Clock::now() + kOvertakeAfter;
+    if (ordered) next_ordered_at_ = Clock::now() + kStartNextAfter;
     --idle_threads_;
-    Staff();
+    WakeOrStartThread();
 
     lock.unlock();
     job();

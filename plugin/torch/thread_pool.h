@@ -10,12 +10,12 @@
 
 namespace hcclx::pytorch {
 
-class Pool {
+class ThreadPool {
  public:
   using Job = std::function<void()>;
 
   // Never destroyed. A forked child gets its own.
-  static Pool& Get();
+  static ThreadPool& Get();
   static bool OwnsThisThread();
 
   void Run(Job job);
@@ -25,11 +25,11 @@ class Pool {
   void RunInOrder(Job job);
 
   // Waits until no job is queued or running, or until the deadline.
-  void Drain(Clock::time_point deadline, Interruption interruption);
+  void Drain(Clock::time_point deadline, InterruptCheck check_interrupt);
 
  private:
-  void Staff();
-  void Work();
+  void WakeOrStartThread();
+  void ThreadMain();
 
   std::mutex mutex_;
   std::condition_variable work_, drained_;

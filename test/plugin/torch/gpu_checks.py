@@ -45,19 +45,19 @@ def check_collectives(rank):
 
 def check_order_and_lifetime(rank):
     """Inputs are late on a side stream, and nothing but the operation keeps them alive."""
-    on_card = DEVICE.type == "cuda"
-    with torch.cuda.stream(torch.cuda.Stream()) if on_card else contextlib.nullcontext():
+    on_gpu = DEVICE.type == "cuda"
+    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
         pending = []
         for turn in range(8):
             tensor = torch.zeros(COUNT, device=DEVICE)
-            if on_card:
+            if on_gpu:
                 torch.cuda._sleep(20_000_000)
             tensor += values(rank + turn)
             output = torch.empty(2 * COUNT, device=DEVICE)
             pending.append((output, dist.all_gather_into_tensor(output, tensor, async_op=True)))
             del tensor
             torch.full((COUNT,), -1.0, device=DEVICE)
-            if on_card and turn % 4 == 3:
+            if on_gpu and turn % 4 == 3:
                 torch.cuda.empty_cache()
         for turn, (output, work) in enumerate(pending):
             work.wait()

@@ -1,4 +1,4 @@
-"""leave_early.py FOLDER JOBS: jobs of two ranks that end with work in flight, and no destroy."""
+"""FOLDER JOBS: runs jobs of two ranks that end with work in flight, and with no destroy."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-// Operations that run one after another on one stream. A thread that waits for one runs the lane
+// Operations that run one after another on one stream. A thread that waits for one runs the queue
 // itself, so a blocking call changes no thread. The pool runs only what nobody is waiting for.
 #pragma once
 
@@ -15,14 +15,14 @@
 
 namespace hcclx::pytorch {
 
-enum class Outcome : uint8_t {
+enum class StepResult : uint8_t {
   kFinished,
   kQueued,  // The step put one call on the stream, which must end before the next step.
-  kNotYet,  // Try the step again.
+  kRetry,   // Try the step again.
 };
 
 struct Operation {
-  using Step = std::function<Outcome(HcclComm, aclrtStream)>;
+  using Step = std::function<StepResult(HcclComm, aclrtStream)>;
 
   // Any thread may run the next one. They own the tensors, and are dropped when the operation ends.
   std::vector<Step> steps;
@@ -33,7 +33,7 @@ struct Operation {
   std::exception_ptr error;  // Read it once done.
 
  private:
-  friend class Lane;
+  friend class OpQueue;
 
   size_t next_step_ = 0;
   bool on_stream_ = false;
@@ -41,10 +41,10 @@ struct Operation {
   bool callback_in_order_ = true;
 };
 
-// Nothing that can take the GIL, such as releasing a tensor, happens under a lane's lock.
-class Lane : public std::enable_shared_from_this<Lane> {
+// Nothing that can take the GIL, such as releasing a tensor, happens under a queue's lock.
+class OpQueue : public std::enable_shared_from_this<OpQueue> {
  public:
-  explicit Lane(HcclComm comm);
+  explicit OpQueue(HcclComm comm);
 
   // Follow it with Start or Wait.
   void Push(std::shared_ptr<Operation> operation);
@@ -56,38 +56,38 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void Poll();
 
   // False if the deadline came first. The operation then goes on, as it does after an interruption.
-  bool Wait(const Operation& operation, Clock::time_point deadline, Interruption interruption);
+  bool Wait(const Operation& operation, Clock::time_point deadline, InterruptCheck check_interrupt);
 
   // Waits for everything that has been pushed.
-  bool Flush(Clock::time_point deadline, Interruption interruption);
+  bool Flush(Clock::time_point deadline, InterruptCheck check_interrupt);
 
   // Has the pool call `callback` when the operation is done. False if it is done already.
   bool WhenDone(Operation& operation, std::function<void()> callback);
 
   // Has the pool finish the queued operations.
-  void Delegate();
+  void RunInBackground();
 
   bool idle();
 
-  // The lane must be idle, and stay so.
+  // The queue must be idle, and stay so.
   void Close();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  bool Turn(Lock& lock, Milliseconds patience);
-  bool Advance(Operation& operation, Milliseconds patience);
-  bool StreamIsDone(Milliseconds patience);
-  void DelegateLocked();
+  bool AdvanceFirst(Lock& lock, Milliseconds max_wait);
+  bool Advance(Operation& operation, Milliseconds max_wait);
+  bool StreamIsDone(Milliseconds max_wait);
+  void RunInBackgroundLocked();
 
   HcclComm comm_;
   aclrtStream stream_ = nullptr;
 
   std::mutex mutex_;
-  std::condition_variable turn_ended_;
-  std::deque<std::shared_ptr<Operation>> queue_;
+  std::condition_variable driver_left_;
+  std::deque<std::shared_ptr<Operation>> operations_;
   bool driven_ = false;  // A thread is advancing the first operation.
-  bool delegated_ = false;
+  bool in_background_ = false;
 };
 
 }  // namespace hcclx::pytorch

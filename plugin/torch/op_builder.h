@@ -7,8 +7,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 
-#include "plugin/torch/card.h"
-#include "plugin/torch/lane.h"
+#include "plugin/torch/cuda_streams.h"
+#include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
 
@@ -93,9 +93,9 @@ inline bool IsDense(const at::Tensor& tensor) {
 // Steps run on any thread, so they must not depend on its grad mode or inference mode.
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
-class Recipe {
+class OpBuilder {
  public:
-  Recipe(int rank, int size, c10::Device device = c10::kCPU)
+  OpBuilder(int rank, int size, c10::Device device = c10::kCPU)
       : rank_(rank), size_(size), device_(device) {}
 
   int rank() const { return rank_; }
@@ -108,13 +108,13 @@ class Recipe {
 
   template <typename Function>
   void Compute(Function function) {
-    steps_.emplace_back(Local(std::move(function)));
+    steps_.emplace_back(ComputeStep(std::move(function)));
   }
 
   // Runs after the next Call.
   template <typename Function>
-  void Afterwards(Function function) {
-    afterwards_.emplace_back(Local(std::move(function)));
+  void ComputeAfterCall(Function function) {
+    after_call_.emplace_back(ComputeStep(std::move(function)));
   }
 
   // `function` makes one call of the C interface, and owns the buffers that it passes.
@@ -122,10 +122,10 @@ class Recipe {
   void Call(Function function) {
     steps_.emplace_back([function = std::move(function)](HcclComm comm, aclrtStream stream) {
       Check(function(comm, stream));
-      return Outcome::kQueued;
+      return StepResult::kQueued;
     });
-    std::ranges::move(afterwards_, std::back_inserter(steps_));
-    afterwards_.clear();
+    std::ranges::move(after_call_, std::back_inserter(steps_));
+    after_call_.clear();
   }
 
   void Add(Operation::Step step) { steps_.push_back(std::move(step)); }
@@ -139,7 +139,7 @@ class Recipe {
     CheckWritable(tensor);
     if (IsDense(tensor)) return Buffer(tensor);
     Buffer buffer = Scratch(tensor.sizes(), tensor.scalar_type());
-    CopyAfterwards(tensor, buffer.tensor);
+    CopyAfterCall(tensor, buffer.tensor);
     return buffer;
   }
 
@@ -160,12 +160,12 @@ class Recipe {
   Buffer WriteAll(at::TensorList tensors, at::ScalarType type) {
     return Concatenate(tensors, type, [&](const at::Tensor& tensor, const at::Tensor& part) {
       CheckWritable(tensor);
-      CopyAfterwards(tensor, part);
+      CopyAfterCall(tensor, part);
     });
   }
 
-  void CopyAfterwards(const at::Tensor& to, const at::Tensor& from) {
-    Afterwards([to, from] { to.copy_(from); });
+  void CopyAfterCall(const at::Tensor& to, const at::Tensor& from) {
+    ComputeAfterCall([to, from] { to.copy_(from); });
   }
 
   // The event is recorded now, because the stream's earlier work may still use what Scratch has
@@ -177,11 +177,11 @@ class Recipe {
 
  private:
   template <typename Function>
-  auto Local(Function function) const {
+  auto ComputeStep(Function function) const {
     return [device = device_, function = std::move(function)](HcclComm, aclrtStream) {
       const BelowAutograd guard;
       ComputeOn(device, std::ref(function));
-      return Outcome::kFinished;
+      return StepResult::kFinished;
     };
   }
 
@@ -202,7 +202,7 @@ class Recipe {
   const int size_;
   const c10::Device device_;
   std::vector<Operation::Step> steps_;
-  std::vector<Operation::Step> afterwards_;
+  std::vector<Operation::Step> after_call_;
 };
 
 }  // namespace hcclx::pytorch

@@ -1,7 +1,7 @@
 // Orders an operation on CUDA tensors against PyTorch's streams. It uses only PyTorch's interface
 // to any accelerator, so the extension builds without CUDA's headers.
 //
-// An operation holds its tensors until the card has finished with them, and only then is done. So
+// An operation holds its tensors until the GPU has finished with them, and only then is done. So
 // the caching allocator cannot reuse one early, and any stream may use the results after a wait.
 #pragma once
 
@@ -11,7 +11,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "plugin/torch/lane.h"
+#include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
 
@@ -28,27 +28,27 @@ inline c10::Device DeviceOf(at::TensorList inputs, at::TensorList outputs) {
     }
   }
   if (!device || !device->is_cuda()) return c10::kCPU;
-  TORCH_CHECK_VALUE(RunsOnCards(), "hcclx takes a tensor on ", *device,
+  TORCH_CHECK_VALUE(UsesGpu(), "hcclx takes a tensor on ", *device,
                     " only if HCCLX_DEVICE=cuda is set before the first group is made");
   return *device;
 }
 
-// A step that ends when the card has done what the caller's current stream holds now.
+// A step that ends when the GPU has done what the caller's current stream holds now.
 inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeout) {
   const auto event = std::make_shared<c10::Event>(device.type());
   event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   return [device, event, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
     // An idle stream takes microseconds to reach the event, and being tried again takes a sleep.
-    constexpr std::chrono::microseconds kLookFor{20};
+    constexpr std::chrono::microseconds kSpinFor{20};
     const c10::DeviceGuard guard(device);  // Or a new thread would make a context on GPU 0.
     const Clock::time_point start = Clock::now();
     do {
-      if (event->query()) return Outcome::kFinished;
-    } while (Clock::now() < start + kLookFor);
+      if (event->query()) return StepResult::kFinished;
+    } while (Clock::now() < start + kSpinFor);
     HcclResult error = HCCL_SUCCESS;
     Check(api.HcclGetCommAsyncError(comm, &error));
     Check(error);
-    if (start < deadline) return Outcome::kNotYet;
+    if (start < deadline) return StepResult::kRetry;
     // Later operations must not take this one's place in the order.
     api.HcclxCommAbort(comm);
     Fail("the CUDA stream did not reach the operation within the group's timeout");
@@ -56,9 +56,9 @@ inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeo
 }
 
 // A stream on which nothing queues behind what the program has launched since the call.
-inline c10::Stream SideStream(c10::Device card) {
-  return c10::impl::VirtualGuardImpl(card.type())
-      .getStreamFromGlobalPool(card, /*isHighPriority=*/true);
+inline c10::Stream SideStream(c10::Device gpu) {
+  return c10::impl::VirtualGuardImpl(gpu.type())
+      .getStreamFromGlobalPool(gpu, /*isHighPriority=*/true);
 }
 
 // Runs tensor code to its end.
