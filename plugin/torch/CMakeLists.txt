@@ -36,9 +36,8 @@ endforeach()
 add_dependencies(hcclx_torch hcomm)
 
 file(CONFIGURE OUTPUT ${package}/torch_version.txt CONTENT ${torch_version})
-file(GLOB modules CONFIGURE_DEPENDS hcclx/*.py)
-foreach(module IN LISTS modules)
-  configure_file(${module} ${package} COPYONLY)
+foreach(module IN ITEMS __init__.py __main__.py _torch.py)
+  configure_file(${PROJECT_SOURCE_DIR}/python/hcclx/${module} ${package} COPYONLY)
 endforeach()
 foreach(directory IN ITEMS bin lib64)
   file(CREATE_LINK ../../${directory} ${package}/${directory} SYMBOLIC)
@@ -47,7 +46,7 @@ endforeach()
 file(CONFIGURE OUTPUT ${package}-${PROJECT_VERSION}.dist-info/METADATA
   CONTENT "Metadata-Version: 2.1\nName: hcclx\nVersion: ${PROJECT_VERSION}\n")
 file(CONFIGURE OUTPUT ${package}-${PROJECT_VERSION}.dist-info/entry_points.txt
-  CONTENT "[torch.backends]\nhcclx = hcclx._registration:register\n")
+  CONTENT "[torch.backends]\nhcclx = hcclx._torch:register\n")
 
 set(wheel COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS hcclx_torch LIBRARY DESTINATION hcclx ${wheel})

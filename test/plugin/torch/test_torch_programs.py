@@ -81,3 +81,9 @@ def test_another_pytorch_and_another_owner_of_hccl(spawn, python_env, tmp_path):
     """
     output = output_of(spawn([sys.executable, "-c", program], {"PYTHONPATH": tmp_path}))
     assert f"built for PyTorch 1.2.3, but {torch.__version__} is installed" in output
+
+
+def test_the_package_imports_without_pytorch(spawn, python_env):
+    program = "import hcclx, importlib.util as u; print(u.find_spec('torch'), hcclx.Options())"
+    output = output_of(spawn([sys.executable, "-S", "-c", program], python_env))
+    assert output == "None Options(overlap=True)\n"

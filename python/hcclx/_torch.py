@@ -1,4 +1,4 @@
-"""Runs during `import torch`, so it loads no native code until a group is made."""
+"""Registers the backend. It runs in `import torch`, so only a group loads native code."""
 
 import atexit
 import functools

@@ -1,12 +1,11 @@
-"""The hcclx backend of torch.distributed. `import torch` registers it; this module adds extras."""
+"""The hcclx command and the extras of its PyTorch backend. Importing this needs no PyTorch."""
 
-# The hcclx command starts here too, so nothing imports torch until it is needed.
 from __future__ import annotations
 
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from hcclx._registration import Options, extension, register
+from hcclx._torch import Options, extension, register
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -21,9 +20,9 @@ def empty(size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.
     """Like torch.empty, in memory that the other ranks on this host read and write directly."""
     import torch
 
-    model = torch.empty([size] if isinstance(size, int) else size, dtype=dtype, device="meta")
-    flat: torch.Tensor = extension().allocate(model.numel(), model.dtype)
-    return flat.view(model.shape).detach()
+    meta = torch.empty([size] if isinstance(size, int) else size, dtype=dtype, device="meta")
+    flat: torch.Tensor = extension().allocate(meta.numel(), meta.dtype)
+    return flat.view(meta.shape).detach()
 
 
 def shrink(
