@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "transport/link.h"
-#include "transport/switchboard.h"
+#include "transport/link_connector.h"
 
 namespace hcclx {
 

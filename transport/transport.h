@@ -4,7 +4,7 @@
 #include <span>
 
 #include "transport/link.h"
-#include "transport/switchboard.h"
+#include "transport/link_connector.h"
 
 namespace hcclx {
 
@@ -16,8 +16,8 @@ class Transport {
   virtual bool uses_network() const = 0;
   virtual bool Reaches(const Endpoint& self, const Endpoint& peer) const = 0;
 
-  // Touches nothing until the link is opened. The switchboard and endpoints must outlive the link.
-  virtual std::unique_ptr<Link> Connect(Switchboard& switchboard, const LinkSpec& spec) const = 0;
+  // Touches nothing until the link is opened. The connector and endpoints must outlive the link.
+  virtual std::unique_ptr<Link> Connect(LinkConnector& connector, const LinkSpec& spec) const = 0;
 };
 
 // Every backend, fastest first.

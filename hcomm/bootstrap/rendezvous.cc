@@ -47,12 +47,12 @@ absl::Status CheckPlace(uint32_t rank, uint32_t size) {
   return Error(HCCL_E_PARA, "rank ", rank, " is not below the number of ranks, ", size);
 }
 
-absl::StatusOr<Fd> ListenAt(const Invitation& invitation) {
+absl::StatusOr<Fd> ListenAt(const JoinRequest& request) {
   const Deadline deadline = After(kAwaitAddress);
   while (true) {
     absl::StatusOr<Fd> listener;
-    for (Address address : invitation.addresses) {
-      if (invitation.beside_server) address.ip = EveryAddress(address.ip);
+    for (Address address : request.addresses) {
+      if (request.beside_server) address.ip = EveryAddress(address.ip);
       listener = Listen(address);
       if (HcclCodeOf(listener.status()) != HCCL_E_UNAVAIL) break;
     }
@@ -65,8 +65,8 @@ absl::StatusOr<Fd> ListenAt(const Invitation& invitation) {
     if (Clock::now() >= deadline) {
       return Error(HCCL_E_UNAVAIL, "rank 0 cannot host the rendezvous: ", status.message(),
                    ", by a duplicate rank 0 or by another job; give this job its own ",
-                   invitation.addresses[0].port == 0 ? "HCCLX_JOB_TOKEN"
-                                                     : "port, as in HCCLX_ROOT_ADDR=HOST:PORT");
+                   request.addresses[0].port == 0 ? "HCCLX_JOB_TOKEN"
+                                                  : "port, as in HCCLX_ROOT_ADDR=HOST:PORT");
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
@@ -120,14 +120,14 @@ absl::StatusOr<Seat> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank, uin
       root.host == StableHash(HostId())
           ? LocalAddress(root.id)
           : Address{.ip = root.ip.data(), .port = static_cast<uint16_t>(root.port)};
-  absl::StatusOr<Seat> seat = Attend({.addresses = {address},
-                                      .secret = root.secret,
-                                      .local_ip = root.ip.data(),
-                                      .server_is_running = true,
-                                      .rank = rank,
-                                      .size = size,
-                                      .device = device},
-                                     settings);
+  absl::StatusOr<Seat> seat = JoinRendezvous({.addresses = {address},
+                                              .secret = root.secret,
+                                              .local_ip = root.ip.data(),
+                                              .server_is_running = true,
+                                              .rank = rank,
+                                              .size = size,
+                                              .device = device},
+                                             settings);
   EndRendezvous(root.id);
   return seat;
 }
@@ -136,29 +136,29 @@ absl::StatusOr<Seat> JoinMeeting(const Meeting& meeting, int32_t device, const S
   const bool unnumbered = meeting.rank == Meeting::kAnyRank;
   HCCLX_RETURN_IF_ERROR(CheckPlace(unnumbered ? 0 : meeting.rank, meeting.size));
   const std::string key = absl::StrCat(meeting.job, "\n", settings.job_token);
-  Invitation invitation = {.secret = {StableHash(key, 1), StableHash(key, StableHash(key))},
-                           .local_ip = "127.0.0.1",
-                           .rank = meeting.rank,
-                           .size = meeting.size,
-                           .device = device,
-                           .server_label = meeting.server};
+  JoinRequest request = {.secret = {StableHash(key, 1), StableHash(key, StableHash(key))},
+                         .local_ip = "127.0.0.1",
+                         .rank = meeting.rank,
+                         .size = meeting.size,
+                         .device = device,
+                         .server_label = meeting.server};
   if (meeting.host.empty()) {
-    invitation.addresses = {LocalAddress(StableHash(key))};
+    request.addresses = {LocalAddress(StableHash(key))};
   } else {
     HCCLX_ASSIGN_OR_RETURN(const std::vector<std::string> ips, AddressesOf(meeting.host));
-    for (const std::string& ip : ips) invitation.addresses.push_back({"", ip, meeting.port});
-    invitation.beside_server = std::ranges::all_of(ips, IsLoopback) && !IsLoopback(meeting.host) &&
-                               meeting.host != "localhost";
+    for (const std::string& ip : ips) request.addresses.push_back({"", ip, meeting.port});
+    request.beside_server = std::ranges::all_of(ips, IsLoopback) && !IsLoopback(meeting.host) &&
+                            meeting.host != "localhost";
   }
 
   const uint64_t id = RandomId();
   if (unnumbered ? meeting.hosts : meeting.rank == 0) {
     std::vector<Fd> listeners(1);
-    HCCLX_ASSIGN_OR_RETURN(listeners[0], ListenAt(invitation));
-    ServeRendezvous(id, std::move(listeners), {invitation.secret, settings.whitelist},
+    HCCLX_ASSIGN_OR_RETURN(listeners[0], ListenAt(request));
+    ServeRendezvous(id, std::move(listeners), {request.secret, settings.whitelist},
                     settings.connect_timeout);
   }
-  absl::StatusOr<Seat> seat = Attend(invitation, settings);
+  absl::StatusOr<Seat> seat = JoinRendezvous(request, settings);
   EndRendezvous(id);
   return seat;
 }

@@ -16,7 +16,7 @@
 #include "hcomm/bootstrap/identity.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
 #include "transport/device/context.h"
-#include "transport/net/channel.h"
+#include "transport/net/framed_connection.h"
 #include "transport/transport.h"
 
 namespace hcclx {
@@ -52,8 +52,8 @@ void NoteCrowding(const wire::Roster& heard, Roster& roster) {
 
 class Client {
  public:
-  Client(const Invitation& invitation, const Settings& settings)
-      : invitation_(invitation), settings_(settings) {}
+  Client(const JoinRequest& request, const Settings& settings)
+      : request_(request), settings_(settings) {}
 
   absl::StatusOr<Seat> Run() {
     HCCLX_ASSIGN_OR_RETURN(seat_.local_listener, Listen({.local_name = local_name_}));
@@ -71,23 +71,23 @@ class Client {
   }
 
   void Call() {
-    address_ = &invitation_.addresses[calls_++ % invitation_.addresses.size()];
-    channel_ = Channel::Dial(
-        reactor_, Dialer(*address_, {.lane = Hello::kRendezvous, .secret = invitation_.secret}),
-        {.on_frame = [this](Channel&, const std::string& frame) { Hear(frame); },
-         .on_close = [this](Channel&, const absl::Status& why) { HungUp(why); },
-         .on_connect = [this](Channel&) { Join(); }});
-    if (invitation_.addresses.size() == 1) return;
-    reactor_.After(kTryAnAddressFor, [this, call = std::weak_ptr(channel_)] {
+    address_ = &request_.addresses[calls_++ % request_.addresses.size()];
+    connection_ = FramedConnection::Dial(
+        reactor_, {*address_, {.purpose = Hello::kRendezvous, .secret = request_.secret}},
+        {.on_frame = [this](FramedConnection&, const std::string& frame) { Hear(frame); },
+         .on_close = [this](FramedConnection&, const absl::Status& why) { HungUp(why); },
+         .on_connect = [this](FramedConnection&) { Join(); }});
+    if (request_.addresses.size() == 1) return;
+    reactor_.After(kTryAnAddressFor, [this, call = std::weak_ptr(connection_)] {
       if (!call.expired() && host_.empty()) Call();
     });
   }
 
   void HungUp(const absl::Status& why) {
-    channel_.reset();
+    connection_.reset();
     if (!host_.empty()) return Finish(Error(HCCL_E_REMOTE, host_, " died during start-up"));
     if (!why.ok()) last_failure_ = std::string(why.message());
-    if (invitation_.server_is_running && HcclCodeOf(why) == HCCL_E_NOT_FOUND) {
+    if (request_.server_is_running && HcclCodeOf(why) == HCCL_E_NOT_FOUND) {
       return Finish(Error(HCCL_E_TCP_CONNECT, last_failure_,
                           ": the process that made the root info, usually rank 0, has exited, or "
                           "this root info was already used; call HcclGetRootInfo once for each "
@@ -97,10 +97,10 @@ class Client {
   }
 
   absl::StatusOr<std::string> AddressToListenOn() const {
-    const std::string from = LocalAddressOf(channel_->socket()).ip;
-    if (from.empty()) return invitation_.local_ip;
+    const std::string from = LocalAddressOf(connection_->socket()).ip;
+    if (from.empty()) return request_.local_ip;
     if (!settings_.if_ip.empty()) return settings_.if_ip;
-    if (invitation_.beside_server) return PreferHostAddress(settings_, EveryAddress(from));
+    if (request_.beside_server) return PreferHostAddress(settings_, EveryAddress(from));
     return IsLoopback(from) ? from : PreferHostAddress(settings_, from);
   }
 
@@ -114,16 +114,16 @@ class Client {
     sched_getaffinity(0, sizeof(cpus), &cpus);
     wire::Rendezvous message;
     wire::Join& join = *message.mutable_join();
-    join.set_rank(invitation_.rank);
-    join.set_size(invitation_.size);
+    join.set_rank(request_.rank);
+    join.set_size(request_.size);
     wire::Member& member = *join.mutable_member();
     member.set_host_name(HostName());
     member.set_host_id(HostId());
     member.set_machine_id(MachineId());
     member.set_pid(getpid());
     member.set_process(ProcessId());
-    member.set_device(invitation_.device);
-    member.set_server(invitation_.server_label);
+    member.set_device(request_.device);
+    member.set_server(request_.server_label);
     member.set_local_name(local_name_);
     if (*ip != EveryAddress(*ip)) member.set_ip(*ip);
     if (network_listener_.ok()) member.set_port(LocalAddressOf(*network_listener_).port);
@@ -133,7 +133,7 @@ class Client {
     member.set_deterministic(settings_.determinism.value_or(Determinism::kOff) !=
                              Determinism::kOff);
     member.set_on_gpu(DevicesAreGpus());
-    channel_->Send(message.SerializeAsString());
+    connection_->Send(message.SerializeAsString());
   }
 
   void Hear(const std::string& frame) {
@@ -167,14 +167,14 @@ class Client {
       };
       return Finish(Error(
           HCCL_E_TIMEOUT, "rank 0 did not answer", limit, " at ",
-          absl::StrJoin(invitation_.addresses, ", ", print), ": ", last_failure_,
-          invitation_.server_is_running
+          absl::StrJoin(request_.addresses, ", ", print), ": ", last_failure_,
+          request_.server_is_running
               ? "; it is stopped or cut off, or should set HCCL_SOCKET_IFNAME or HCCL_IF_IP"
               : "; start it with the same rank table and HCCLX_JOB_TOKEN, or raise the limit"));
     }
     wire::Rendezvous message;
     message.set_out_of_time(true);
-    channel_->Send(message.SerializeAsString());
+    connection_->Send(message.SerializeAsString());
     reactor_.After(kAwaitMissingList, [this, limit] {
       Finish(Error(HCCL_E_TIMEOUT, host_, " did not answer", limit, "; it is stopped or cut off"));
     });
@@ -184,7 +184,7 @@ class Client {
     Roster& roster = seat_.roster;
     const auto self = std::ranges::find(heard.members(), local_name_, &wire::Member::local_name);
     if (self == heard.members().end() || heard.secret_size() != std::ssize(roster.secret) ||
-        heard.members_size() != static_cast<int>(invitation_.size)) {
+        heard.members_size() != static_cast<int>(request_.size)) {
       return Error(HCCL_E_NETWORK, "the rendezvous sent a malformed roster");
     }
     roster.rank = self - heard.members().begin();
@@ -229,10 +229,10 @@ class Client {
   }
 
   Reactor reactor_;
-  const Invitation& invitation_;
+  const JoinRequest& request_;
   const Settings& settings_;
   const std::string local_name_ = absl::StrCat(LocalNamePrefix(), "rank.", absl::Hex(RandomId()));
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<FramedConnection> connection_;
   const Address* address_ = nullptr;
   int calls_ = 0;
   std::string last_failure_ = "no reply";
@@ -252,8 +252,8 @@ const char* EveryAddress(absl::string_view ip) {
   return absl::StrContains(ip, ':') ? "::" : "0.0.0.0";
 }
 
-absl::StatusOr<Seat> Attend(const Invitation& invitation, const Settings& settings) {
-  return Client(invitation, settings).Run();
+absl::StatusOr<Seat> JoinRendezvous(const JoinRequest& request, const Settings& settings) {
+  return Client(request, settings).Run();
 }
 
 }  // namespace hcclx

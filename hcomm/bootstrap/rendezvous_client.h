@@ -8,7 +8,7 @@
 
 namespace hcclx {
 
-struct Invitation {
+struct JoinRequest {
   std::vector<Address> addresses;  // Of the server; tried in turn.
   Secret secret{};
   // The address to offer if the server is reached over a Unix socket.
@@ -28,6 +28,6 @@ struct Invitation {
 // The wildcard of the family that `ip` belongs to.
 const char* EveryAddress(absl::string_view ip);
 
-absl::StatusOr<Seat> Attend(const Invitation& invitation, const Settings& settings);
+absl::StatusOr<Seat> JoinRendezvous(const JoinRequest& request, const Settings& settings);
 
 }  // namespace hcclx

@@ -1,5 +1,7 @@
 #include "hcomm/bootstrap/rendezvous_server.h"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,7 +17,7 @@
 #include "hcomm/bootstrap/meeting.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
 #include "hcomm/bootstrap/roster.h"
-#include "transport/net/channel.h"
+#include "transport/net/framed_connection.h"
 
 namespace hcclx {
 namespace {
@@ -26,16 +28,25 @@ constexpr Duration kLingerAfterFailure = 500ms;
 constexpr Duration kFlushWithin = 10'000ms;
 constexpr size_t kMostNamed = 16;
 
+// The shortest that the kernel has seen on a TCP connection; zero for any other socket.
+Duration RoundTripOf(const Fd& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof(info);
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  // The minimum is all ones before the first sample, when the average is zero.
+  return std::chrono::microseconds(std::min(info.tcpi_min_rtt, info.tcpi_rtt));
+}
+
 class Server {
  public:
-  Server(std::vector<Fd> listeners, Admission admission, Duration timeout) : timeout_(timeout) {
-    gate_.emplace(reactor_, std::move(admission),
-                  [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
-    for (Fd& listener : listeners) gate_->Serve(std::move(listener));
+  Server(std::vector<Fd> listeners, AccessPolicy policy, Duration timeout) : timeout_(timeout) {
+    acceptor_.emplace(reactor_, std::move(policy),
+                      [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
+    for (Fd& listener : listeners) acceptor_->Serve(std::move(listener));
     thread_ = StartThread("hcclx-meeting", [this] {
       reactor_.Run();
-      gate_.reset();
-      guests_.clear();
+      acceptor_.reset();
+      pending_.clear();
       finished_ = true;
     });
   }
@@ -51,8 +62,8 @@ class Server {
   bool finished() const { return finished_; }
 
  private:
-  struct Guest {
-    std::shared_ptr<Channel> channel;
+  struct PendingRank {
+    std::shared_ptr<FramedConnection> connection;
     std::optional<wire::Join> join;
   };
 
@@ -65,36 +76,37 @@ class Server {
   }
 
   void Admit(const Hello& hello, Fd socket) {
-    if (hello.lane != Hello::kRendezvous) return;
-    auto channel = Channel::Adopt(
+    if (hello.purpose != Hello::kRendezvous) return;
+    auto connection = FramedConnection::Adopt(
         reactor_, std::move(socket),
-        {.on_frame = [this](Channel& from, const std::string& frame) { Hear(from, frame); },
-         .on_close = [this](Channel& from, const absl::Status&) { Lose(from); }});
-    guests_[channel.get()].channel = channel;
-    Introduce(*channel);
+        {.on_frame = [this](FramedConnection& from,
+                            const std::string& frame) { Hear(from, frame); },
+         .on_close = [this](FramedConnection& from, const absl::Status&) { Lose(from); }});
+    pending_[connection.get()].connection = connection;
+    Introduce(*connection);
   }
 
-  void Introduce(Channel& channel) const {
+  void Introduce(FramedConnection& connection) const {
     wire::Rendezvous message;
     message.set_host(host_);
-    channel.Send(message.SerializeAsString());
+    connection.Send(message.SerializeAsString());
   }
 
-  void Hear(Channel& from, const std::string& frame) {
+  void Hear(FramedConnection& from, const std::string& frame) {
     wire::Rendezvous message;
-    Guest& guest = guests_.at(&from);
+    PendingRank& pending = pending_.at(&from);
     if (!message.ParseFromString(frame)) return Lose(from);
-    if (message.has_join() && !guest.join) {
-      Welcome(guest, message.join());
+    if (message.has_join() && !pending.join) {
+      Welcome(pending, message.join());
     } else if (message.has_out_of_time() && !verdict_) {
       TimeOut();
     }
   }
 
-  void Welcome(Guest& guest, const wire::Join& join) {
-    guest.join = join;
+  void Welcome(PendingRank& pending, const wire::Join& join) {
+    pending.join = join;
     joined_.push_back(join);
-    if (verdict_) return guest.channel->Send(*verdict_);
+    if (verdict_) return pending.connection->Send(*verdict_);
     if (joined_.size() == 1) {
       reactor_.After(timeout_, [this] {
         if (!verdict_) TimeOut();
@@ -103,7 +115,7 @@ class Server {
     if (join.member().process() == ProcessId() && (join.rank() == 0 || !host_has_rank_)) {
       host_has_rank_ = true;
       host_ = NameOf(join);
-      for (auto& [channel, other] : guests_) Introduce(*channel);
+      for (auto& [connection, other] : pending_) Introduce(*connection);
     }
     if (const absl::Status fits = Check(join); !fits.ok()) {
       return Fail(HcclCodeOf(fits), fits.message());
@@ -142,8 +154,8 @@ class Server {
     return absl::OkStatus();
   }
 
-  void Lose(Channel& from) {
-    const auto node = guests_.extract(&from);
+  void Lose(FramedConnection& from) {
+    const auto node = pending_.extract(&from);
     if (verdict_ || !node.mapped().join) return;
     Fail(HCCL_E_REMOTE, absl::StrCat(NameOf(*node.mapped().join), " died during start-up"));
   }
@@ -165,7 +177,7 @@ class Server {
 
   void Succeed() {
     // The next job may use the same address as soon as one rank has its answer.
-    gate_.reset();
+    acceptor_.reset();
     // Ranks that came without a number get one by host and device, this host first.
     std::ranges::sort(joined_, {}, [](const wire::Join& join) {
       const wire::Member& member = join.member();
@@ -185,9 +197,9 @@ class Server {
   // The median over the ranks of other hosts. Their connections have measured it already.
   Duration TypicalRoundTrip() const {
     std::vector<Duration> trips;
-    for (const auto& [channel, guest] : guests_) {
-      if (guest.join && guest.join->member().host_id() != HostId()) {
-        trips.push_back(RoundTripOf(channel->socket()));
+    for (const auto& [connection, pending] : pending_) {
+      if (pending.join && pending.join->member().host_id() != HostId()) {
+        trips.push_back(RoundTripOf(connection->socket()));
       }
     }
     std::ranges::sort(trips);
@@ -203,15 +215,15 @@ class Server {
 
   void Announce(const wire::Rendezvous& message) {
     verdict_ = message.SerializeAsString();
-    for (auto& [channel, guest] : guests_) {
-      if (guest.join) channel->Send(*verdict_);
+    for (auto& [connection, pending] : pending_) {
+      if (pending.join) connection->Send(*verdict_);
     }
     StopWhenDone(Clock::now());
   }
 
   void StopWhenDone(Clock::time_point announced) {
     const bool flushed =
-        std::ranges::all_of(guests_, [](const auto& guest) { return guest.first->flushed(); });
+        std::ranges::all_of(pending_, [](const auto& pending) { return pending.first->flushed(); });
     const bool all_came = joined_.empty() || joined_.size() >= joined_.front().size();
     // A failure is kept at least until this process's own rank has come for it.
     const Duration linger = !dismissed_ ? timeout_
@@ -225,8 +237,8 @@ class Server {
 
   Reactor reactor_;
   const Duration timeout_;
-  std::optional<Gate> gate_;
-  std::map<Channel*, Guest> guests_;
+  std::optional<Acceptor> acceptor_;
+  std::map<FramedConnection*, PendingRank> pending_;
   std::vector<wire::Join> joined_;
   std::set<uint32_t> ranks_;
   std::string host_ = absl::StrCat("the process that hosts the rendezvous, usually rank 0 (host ",
@@ -245,12 +257,12 @@ struct Servers {
 
 }  // namespace
 
-void ServeRendezvous(uint64_t id, std::vector<Fd> listeners, Admission admission,
+void ServeRendezvous(uint64_t id, std::vector<Fd> listeners, AccessPolicy policy,
                      Duration timeout) {
   auto& servers = ProcessWide<Servers>();
   const std::lock_guard lock(servers.mutex);
   std::erase_if(servers.by_id, [](const auto& entry) { return entry.second->finished(); });
-  servers.by_id[id] = std::make_unique<Server>(std::move(listeners), std::move(admission), timeout);
+  servers.by_id[id] = std::make_unique<Server>(std::move(listeners), std::move(policy), timeout);
 }
 
 void EndRendezvous(uint64_t id) {

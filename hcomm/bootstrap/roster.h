@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/switchboard.h"
+#include "transport/link_connector.h"
 
 namespace hcclx {
 

@@ -75,7 +75,7 @@ Fabric::Fabric(std::shared_ptr<Ledger> ledger, std::vector<const Transport*> tra
 
 Fabric::~Fabric() {
   ledger_->Close();
-  ledger_->node()->switchboard().Forget(ledger_->membership().id);
+  ledger_->node()->link_connector().Forget(ledger_->membership().id);
 }
 
 Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
@@ -123,8 +123,9 @@ Link& Fabric::LinkTo(Lane lane, uint32_t peer) {
                          .slot_bytes = SlotBytes(lane),
                          .gpu = gpu_ && lane != Lane::kBarrier ? &gpu_->gpu() : nullptr};
   const Transport& transport = *transports_[peer];
-  Link& link = *links_.emplace(std::pair(lane, peer), transport.Connect(node.switchboard(), spec))
-                    .first->second;
+  Link& link =
+      *links_.emplace(std::pair(lane, peer), transport.Connect(node.link_connector(), spec))
+           .first->second;
   ledger_->AddLink(lane, peer, transport.name(), link);
   return link;
 }

@@ -7,36 +7,37 @@ namespace hcclx {
 
 void Exchange::Adopt(uint32_t rank, Fd socket) {
   connections_.emplace(
-      rank, Connection{Channel::Adopt(reactor_, std::move(socket), HandlersFor(rank)), true});
+      rank,
+      Connection{FramedConnection::Adopt(reactor_, std::move(socket), HandlersFor(rank)), true});
 }
 
-Channel::Handlers Exchange::HandlersFor(uint32_t rank) {
+FramedConnection::Handlers Exchange::HandlersFor(uint32_t rank) {
   return {.on_frame =
-              [this, rank](Channel& channel, const std::string& frame) {
+              [this, rank](FramedConnection& framed, const std::string& frame) {
                 wire::Note note;
                 if (muted_ || frame.empty() || !note.ParseFromString(frame)) return;
-                Find(rank, channel)->second.heard = true;
+                Find(rank, framed)->second.heard = true;
                 Deliver(rank, note);
               },
-          .on_close = [this, rank](Channel& channel,
-                                   const absl::Status& why) { Closed(rank, channel, why); }};
+          .on_close = [this, rank](FramedConnection& framed,
+                                   const absl::Status& why) { Closed(rank, framed, why); }};
 }
 
-Exchange::Connections::iterator Exchange::Find(uint32_t rank, const Channel& channel) {
+Exchange::Connections::iterator Exchange::Find(uint32_t rank, const FramedConnection& framed) {
   const auto [first, last] = connections_.equal_range(rank);
   return std::find_if(first, last,
-                      [&](const auto& entry) { return entry.second.channel.get() == &channel; });
+                      [&](const auto& entry) { return entry.second.framed.get() == &framed; });
 }
 
-Channel& Exchange::Connect(uint32_t rank) {
+FramedConnection& Exchange::Connect(uint32_t rank) {
   const auto known = connections_.lower_bound(rank);
-  if (known != connections_.end() && known->first == rank) return *known->second.channel;
+  if (known != connections_.end() && known->first == rank) return *known->second.framed;
   const Endpoint& peer = roster_.members[rank].endpoint;
-  Dialer dialer(peer.host_id == roster_.self().endpoint.host_id ? peer.local : peer.network,
-                {.lane = Hello::kControl, .from = roster_.rank, .secret = roster_.secret});
-  const auto channel = Channel::Dial(reactor_, std::move(dialer), HandlersFor(rank));
-  connections_.emplace(rank, Connection{channel, false});
-  return *channel;
+  Connector connector{peer.host_id == roster_.self().endpoint.host_id ? peer.local : peer.network,
+                      {.purpose = Hello::kControl, .from = roster_.rank, .secret = roster_.secret}};
+  const auto framed = FramedConnection::Dial(reactor_, std::move(connector), HandlersFor(rank));
+  connections_.emplace(rank, Connection{framed, false});
+  return *framed;
 }
 
 void Exchange::Send(uint32_t rank, const wire::Note& note) {
@@ -91,8 +92,8 @@ void Exchange::Deliver(uint32_t from, const wire::Note& note) {
   }
 }
 
-void Exchange::Closed(uint32_t rank, const Channel& channel, const absl::Status& why) {
-  const auto connection = Find(rank, channel);
+void Exchange::Closed(uint32_t rank, const FramedConnection& framed, const absl::Status& why) {
+  const auto connection = Find(rank, framed);
   const bool heard = connection->second.heard;
   connections_.erase(connection);
   if (muted_) return;
@@ -141,12 +142,12 @@ const wire::Loss* Exchange::LossOf(uint32_t rank) const {
 void Exchange::SendEverywhere(const wire::Note& note) {
   if (muted_) return;
   const std::string frame = note.SerializeAsString();
-  for (const auto& [rank, connection] : connections_) connection.channel->Send(frame);
+  for (const auto& [rank, connection] : connections_) connection.framed->Send(frame);
 }
 
 bool Exchange::flushed() const {
   return std::ranges::all_of(connections_, [&](const auto& entry) {
-    return lost(entry.first) || entry.second.channel->flushed();
+    return lost(entry.first) || entry.second.framed->flushed();
   });
 }
 

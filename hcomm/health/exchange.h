@@ -11,7 +11,7 @@
 
 #include "hcomm/bootstrap/roster.h"
 #include "hcomm/health/health.pb.h"
-#include "transport/net/channel.h"
+#include "transport/net/framed_connection.h"
 
 namespace hcclx {
 
@@ -31,7 +31,7 @@ class Exchange {
   void Adopt(uint32_t rank, Fd socket);
 
   // The oldest connection, which keeps notes in order; a new one if there is none.
-  Channel& Connect(uint32_t rank);
+  FramedConnection& Connect(uint32_t rank);
 
   // Sends nothing to a lost rank. A note to this rank itself arrives later, like any other.
   void Send(uint32_t rank, const wire::Note& note);
@@ -59,7 +59,7 @@ class Exchange {
 
  private:
   struct Connection {
-    std::shared_ptr<Channel> channel;
+    std::shared_ptr<FramedConnection> framed;
     bool heard;  // The rank knows of this connection, and would have said goodbye on it.
   };
   struct Survey {
@@ -73,10 +73,10 @@ class Exchange {
   };
   using Connections = std::multimap<uint32_t, Connection>;
 
-  Channel::Handlers HandlersFor(uint32_t rank);
-  Connections::iterator Find(uint32_t rank, const Channel& channel);
+  FramedConnection::Handlers HandlersFor(uint32_t rank);
+  Connections::iterator Find(uint32_t rank, const FramedConnection& framed);
   void Deliver(uint32_t from, const wire::Note& note);
-  void Closed(uint32_t rank, const Channel& channel, const absl::Status& why);
+  void Closed(uint32_t rank, const FramedConnection& framed, const absl::Status& why);
   void StopAwaiting(uint32_t rank);
   void Finish(uint64_t survey);
 

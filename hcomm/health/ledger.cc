@@ -122,7 +122,7 @@ void Ledger::Close() {
   Staff& staff = node_->staff();
   staff.reactor.Post([&staff, id = membership_.id] {
     staff.shelf.Retire(id);
-    staff.switchboard.Forget(id);
+    staff.link_connector.Forget(id);
   });
 }
 

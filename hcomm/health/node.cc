@@ -55,7 +55,7 @@ Node::~Node() {
 
 const Roster& Node::roster() const { return staff_->roster; }
 
-Switchboard& Node::switchboard() { return staff_->switchboard; }
+LinkConnector& Node::link_connector() { return staff_->link_connector; }
 
 bool Node::inherited() const { return generation_ != ForkGeneration(); }
 

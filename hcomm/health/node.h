@@ -14,7 +14,7 @@ class Staff;
 // The last reference may be dropped on any thread but the node's own.
 class Node {
  public:
-  // Serves the seat's listeners, parking data connections on the switchboard.
+  // Serves the seat's listeners.
   static absl::StatusOr<std::shared_ptr<Node>> Start(Seat seat, const Settings& settings);
 
   explicit Node(std::unique_ptr<Staff> staff);
@@ -22,7 +22,7 @@ class Node {
   ~Node();
 
   const Roster& roster() const;
-  Switchboard& switchboard();
+  LinkConnector& link_connector();
 
   Staff& staff() { return *staff_; }
   // True in a forked child, which has neither the node's thread nor its sockets.

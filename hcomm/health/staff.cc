@@ -17,8 +17,8 @@ constexpr Duration kSurveyWithin = 1000ms;
 Staff::Staff(Seat seat, const Settings& settings, const std::vector<Fault>& faults)
     : roster(std::move(seat.roster)),
       heartbeat_timeout(settings.heartbeat_timeout),
-      switchboard(roster.secret),
       saboteur(faults, roster.rank, [this] { reactor.Post([this] { exchange.Mute(); }); }),
+      link_connector(reactor, roster.secret),
       shelf(roster.self().device),
       exchange(reactor, roster,
                {.on_note = [this](uint32_t from, const wire::Note& note) { Dispatch(from, note); },
@@ -27,10 +27,10 @@ Staff::Staff(Seat seat, const Settings& settings, const std::vector<Fault>& faul
       inquiry(reactor, roster, exchange, shelf, ring),
       barriers(reactor, exchange, ring),
       shrinker(reactor, roster, exchange, shelf, ring) {
-  gate_.emplace(reactor, Admission{roster.secret, settings.whitelist},
-                [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
-  if (seat.local_listener) gate_->Serve(std::move(seat.local_listener));
-  if (seat.network_listener) gate_->Serve(std::move(seat.network_listener));
+  acceptor_.emplace(reactor, AccessPolicy{roster.secret, settings.whitelist},
+                    [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
+  if (seat.local_listener) acceptor_->Serve(std::move(seat.local_listener));
+  if (seat.network_listener) acceptor_->Serve(std::move(seat.network_listener));
   ring.Start();
   thread_ = StartThread("hcclx-health", [this] { reactor.Run(); });
 }
@@ -48,7 +48,7 @@ std::future<void> Staff::Leave(bool exiting) {
   const auto done = std::make_shared<std::promise<void>>();
   std::future<void> left = done->get_future();
   reactor.Post([this, exiting, done] {
-    gate_.reset();
+    acceptor_.reset();
     ring.SayGoodbye(exiting);
     exchange.Mute();
     AwaitFlush(After(kFlushWithin), done);
@@ -62,22 +62,22 @@ void Staff::AwaitFlush(Deadline deadline, const std::shared_ptr<std::promise<voi
 }
 
 void Staff::Admit(const Hello& hello, Fd socket) {
-  if (hello.lane == Hello::kStatus) {
-    status_clients_.push_back(Channel::Adopt(
+  if (hello.purpose == Hello::kStatus) {
+    status_clients_.push_back(FramedConnection::Adopt(
         reactor, std::move(socket),
-        {.on_frame = [this](Channel& client,
+        {.on_frame = [this](FramedConnection& client,
                             const std::string& frame) { ServeStatus(client, frame); },
          .on_close =
-             [this](Channel& client, const absl::Status& /*why*/) {
+             [this](FramedConnection& client, const absl::Status& /*why*/) {
                status_clients_.remove(client.shared_from_this());
              }}));
   } else if (hello.from >= roster.members.size()) {
     return;
-  } else if (hello.lane == Hello::kControl) {
+  } else if (hello.purpose == Hello::kControl) {
     exchange.Adopt(hello.from, std::move(socket));
-  } else if (hello.lane < Hello::kControl) {
+  } else if (hello.purpose < Hello::kControl) {
     const Book* book = shelf.Find(hello.communicator);
-    if (book == nullptr || !book->closed()) switchboard.Park(hello, std::move(socket));
+    if (book == nullptr || !book->closed()) link_connector.Add(hello, std::move(socket));
   }
 }
 
@@ -109,7 +109,7 @@ void Staff::Dispatch(uint32_t from, const wire::Note& note) {
   }
 }
 
-void Staff::ServeStatus(Channel& client, const std::string& frame) {
+void Staff::ServeStatus(FramedConnection& client, const std::string& frame) {
   wire::StatusRequest request;
   if (!request.ParseFromString(frame)) return;
   std::vector<uint32_t> ranks(request.survey() ? roster.members.size() : 0);
@@ -131,7 +131,7 @@ void Staff::ServeStatus(Channel& client, const std::string& frame) {
                    status.set_answered(answers.contains(rank));
                    if (status.answered()) *status.mutable_reports() = answers.at(rank).reports();
                  }
-                 if (const auto channel = weak.lock()) channel->Send(job.SerializeAsString());
+                 if (const auto framed = weak.lock()) framed->Send(job.SerializeAsString());
                });
 }
 

@@ -11,7 +11,7 @@
 #include "hcomm/health/inquiry.h"
 #include "hcomm/health/saboteur.h"
 #include "hcomm/health/shrinker.h"
-#include "transport/net/gate.h"
+#include "transport/net/acceptor.h"
 
 namespace hcclx {
 
@@ -27,9 +27,9 @@ class Staff {
 
   const Roster roster;
   const Duration heartbeat_timeout;
-  Switchboard switchboard;
   Saboteur saboteur;
   Reactor reactor;
+  LinkConnector link_connector;
 
   // These belong to the thread.
   Shelf shelf;
@@ -42,11 +42,11 @@ class Staff {
  private:
   void Admit(const Hello& hello, Fd socket);
   void Dispatch(uint32_t from, const wire::Note& note);
-  void ServeStatus(Channel& client, const std::string& frame);
+  void ServeStatus(FramedConnection& client, const std::string& frame);
   void AwaitFlush(Deadline deadline, const std::shared_ptr<std::promise<void>>& done);
 
-  std::optional<Gate> gate_;
-  std::list<std::shared_ptr<Channel>> status_clients_;
+  std::optional<Acceptor> acceptor_;
+  std::list<std::shared_ptr<FramedConnection>> status_clients_;
   std::thread thread_;
 };
 

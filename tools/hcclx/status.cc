@@ -1,6 +1,5 @@
 #include "tools/hcclx/status.h"
 
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -13,7 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "tools/hcclx/status_view.h"
-#include "transport/net/channel.h"
+#include "transport/net/framed_connection.h"
 
 namespace hcclx {
 namespace {
@@ -69,12 +68,8 @@ class Canvass {
     StopIfDone();
     reactor_.Run();
     for (const Rank& rank : ranks_) {
-      ucred peer{};
-      socklen_t length = sizeof(peer);
-      if (rank.stage != Stage::kDone &&
-          getsockopt(rank.channel->socket().get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0) {
-        snapshot_.mute_processes.insert(peer.pid);
-      }
+      const int pid = PeerCredentials(rank.connection->socket()).pid;
+      if (rank.stage != Stage::kDone && pid != 0) snapshot_.mute_processes.insert(pid);
     }
     return snapshot_;
   }
@@ -82,21 +77,22 @@ class Canvass {
  private:
   enum class Stage : uint8_t { kGreeting, kSurveying, kDone };
   struct Rank {
-    std::shared_ptr<Channel> channel;
+    std::shared_ptr<FramedConnection> connection;
     Stage stage = Stage::kGreeting;
   };
 
   void Greet(const std::string& name) {
     Rank& rank = ranks_.emplace_back();
-    rank.channel = Channel::Dial(
-        reactor_, Dialer({.local_name = name}, {.lane = Hello::kStatus}),
-        {.on_frame = [this, &rank](Channel&, const std::string& frame) { Hear(rank, frame); },
+    rank.connection = FramedConnection::Dial(
+        reactor_, {{.local_name = name}, {.purpose = Hello::kStatus}},
+        {.on_frame = [this, &rank](FramedConnection&,
+                                   const std::string& frame) { Hear(rank, frame); },
          .on_close =
-             [this, &rank](Channel&, const absl::Status&) {
+             [this, &rank](FramedConnection&, const absl::Status&) {
                rank.stage = Stage::kDone;
                StopIfDone();
              }});
-    rank.channel->Send(wire::StatusRequest().SerializeAsString());
+    rank.connection->Send(wire::StatusRequest().SerializeAsString());
   }
 
   void Hear(Rank& rank, const std::string& frame) {
@@ -109,7 +105,7 @@ class Canvass {
       wire::StatusRequest request;
       request.set_survey(true);
       request.set_depth(history_);
-      rank.channel->Send(request.SerializeAsString());
+      rank.connection->Send(request.SerializeAsString());
       rank.stage = Stage::kSurveying;
     }
     StopIfDone();

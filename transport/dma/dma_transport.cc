@@ -29,8 +29,8 @@ bool IsPrivate(uint64_t place) { return place >> 62 == 1; }
 
 class DmaLink final : public RingLink {
  public:
-  DmaLink(Switchboard& switchboard, const LinkSpec& spec)
-      : RingLink(switchboard, spec, 2 * (kInbox + 1) * spec.slot_bytes),
+  DmaLink(LinkConnector& connector, const LinkSpec& spec)
+      : RingLink(connector, spec, 2 * (kInbox + 1) * spec.slot_bytes),
         slot_bytes_(spec.slot_bytes),
         process_(spec.self.process) {}
 
@@ -347,9 +347,9 @@ class DmaLink final : public RingLink {
 
 }  // namespace
 
-std::unique_ptr<Link> DmaTransport::Connect(Switchboard& switchboard, const LinkSpec& spec) const {
-  if (spec.gpu != nullptr) return ConnectGpuDma(switchboard, spec);
-  return std::make_unique<DmaLink>(switchboard, spec);
+std::unique_ptr<Link> DmaTransport::Connect(LinkConnector& connector, const LinkSpec& spec) const {
+  if (spec.gpu != nullptr) return ConnectGpuDma(connector, spec);
+  return std::make_unique<DmaLink>(connector, spec);
 }
 
 }  // namespace hcclx

@@ -12,7 +12,7 @@ class DmaTransport final : public Transport {
   bool Reaches(const Endpoint& self, const Endpoint& peer) const override {
     return self.host_id == peer.host_id && self.server == peer.server;
   }
-  std::unique_ptr<Link> Connect(Switchboard& switchboard, const LinkSpec& spec) const override;
+  std::unique_ptr<Link> Connect(LinkConnector& connector, const LinkSpec& spec) const override;
 };
 
 }  // namespace hcclx

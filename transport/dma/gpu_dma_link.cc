@@ -12,8 +12,8 @@ namespace {
 // Even a staged payload is a loan: a slot on a card, unlike one in a memfd, ends with its owner.
 class GpuDmaLink final : public RingLink {
  public:
-  GpuDmaLink(Switchboard& switchboard, const LinkSpec& spec)
-      : RingLink(switchboard, spec, 0), gpu_(*spec.gpu), peer_process_(spec.peer.process) {}
+  GpuDmaLink(LinkConnector& connector, const LinkSpec& spec)
+      : RingLink(connector, spec, 0), gpu_(*spec.gpu), peer_process_(spec.peer.process) {}
 
   bool Send(const Signature& signature, std::span<const std::byte> data, Loan loan) override {
     if (!NextCellIsFree()) return false;
@@ -136,8 +136,8 @@ class GpuDmaLink final : public RingLink {
 
 }  // namespace
 
-std::unique_ptr<Link> ConnectGpuDma(Switchboard& switchboard, const LinkSpec& spec) {
-  return std::make_unique<GpuDmaLink>(switchboard, spec);
+std::unique_ptr<Link> ConnectGpuDma(LinkConnector& connector, const LinkSpec& spec) {
+  return std::make_unique<GpuDmaLink>(connector, spec);
 }
 
 }  // namespace hcclx

@@ -102,7 +102,7 @@ absl::StatusOr<bool> Handshake::MeetThread() {
 // The dialer sends its arena and the link's memory. The other end answers with its own arena.
 absl::StatusOr<bool> Handshake::MeetProcess() {
   if (!socket_) {
-    HCCLX_ASSIGN_OR_RETURN(socket_, line_.Poll());
+    HCCLX_ASSIGN_OR_RETURN(socket_, connector_.Poll(spec_, spec_.peer.local));
     if (!socket_) return false;
     if (spec_.dials()) HCCLX_RETURN_IF_ERROR(CreateMemory());
   }

@@ -4,14 +4,14 @@
 #include <memory>
 
 #include "transport/dma/mapping.h"
-#include "transport/switchboard.h"
+#include "transport/link_connector.h"
 
 namespace hcclx {
 
 class Handshake {
  public:
-  Handshake(Switchboard& switchboard, const LinkSpec& spec, size_t bytes)
-      : spec_(spec), bytes_(bytes), line_(switchboard, spec, spec.peer.local) {}
+  Handshake(LinkConnector& connector, const LinkSpec& spec, size_t bytes)
+      : spec_(spec), bytes_(bytes), connector_(connector) {}
 
   // True once both ends have taken part.
   absl::StatusOr<bool> Poll();
@@ -34,7 +34,7 @@ class Handshake {
 
   const LinkSpec spec_;
   const size_t bytes_;
-  Line line_;
+  LinkConnector& connector_;
   Fd socket_;
   Fd file_;
   bool sent_ = false;

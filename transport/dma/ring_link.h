@@ -90,8 +90,8 @@ class RingLink : public Link {
   static constexpr size_t kControlBytes = (2 * sizeof(Side) + kPage - 1) / kPage * kPage;
 
   // The shared memory goes on for `extra_bytes` after kControlBytes.
-  RingLink(Switchboard& switchboard, const LinkSpec& spec, size_t extra_bytes)
-      : side_(spec.dials() ? 0 : 1), handshake_(switchboard, spec, kControlBytes + extra_bytes) {}
+  RingLink(LinkConnector& connector, const LinkSpec& spec, size_t extra_bytes)
+      : side_(spec.dials() ? 0 : 1), handshake_(connector, spec, kControlBytes + extra_bytes) {}
 
   // Whether the peer has released the messages up to `number`, which may have wrapped below zero.
   bool Released(uint64_t number) {

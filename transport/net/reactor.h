@@ -13,28 +13,10 @@ namespace hcclx {
 class Reactor {
  public:
   using Action = std::function<void()>;
-
-  // Waits on a descriptor that someone else owns, and that must outlive it. No action runs after
-  // the Watch is gone.
-  class Watch {
-   public:
-    Watch(Reactor& reactor, int fd);
-    ~Watch();
-    Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
-
-    void WhenReadable(Action action);
-    void WhenWritable(Action action);
-
-   private:
-    struct Descriptor;
-    std::shared_ptr<Descriptor> descriptor_;
-  };
+  struct Context;  // In asio.h.
 
   Reactor();
   ~Reactor();
-  Reactor(const Reactor&) = delete;
-  Reactor& operator=(const Reactor&) = delete;
 
   // Returns after Stop.
   void Run();
@@ -42,9 +24,10 @@ class Reactor {
   void Post(Action action);
   void After(Duration delay, Action action);
 
+  Context& context() { return *context_; }
+
  private:
-  struct Loop;
-  std::unique_ptr<Loop> loop_;
+  const std::unique_ptr<Context> context_;
 };
 
 }  // namespace hcclx

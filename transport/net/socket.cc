@@ -1,88 +1,55 @@
 #include "transport/net/socket.h"
 
-#include <linux/tcp.h>
-#include <netdb.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
-#include <memory>
-#include <system_error>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "transport/net/asio.h"
+
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/local/stream_protocol.hpp>
 
 namespace hcclx {
 namespace {
 
+using asio::ip::tcp;
+using AnyEndpoint = asio::generic::stream_protocol::endpoint;
+
 // Sockets are made here and not by Asio, which cannot make them close-on-exec atomically.
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-struct RawAddress {
-  sockaddr_storage storage{};
-  socklen_t length = sizeof(storage);
-
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
-};
-
-absl::StatusOr<std::vector<RawAddress>> LookUp(const std::string& host, uint16_t port, int flags) {
-  const addrinfo hints = {.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    return Error(HCCL_E_TCP_CONNECT, "cannot resolve \"", host, "\": ", gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  std::vector<RawAddress> addresses;
-  for (; found != nullptr; found = found->ai_next) {
-    RawAddress& raw = addresses.emplace_back();
-    raw.length = found->ai_addrlen;
-    std::memcpy(&raw.storage, found->ai_addr, found->ai_addrlen);
-  }
-  return addresses;
+void SetOption(const Fd& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof(value));
 }
 
-absl::StatusOr<RawAddress> ToRaw(const Address& address) {
-  if (address.local_name.empty()) {
-    HCCLX_ASSIGN_OR_RETURN(const auto found, LookUp(address.ip, address.port, AI_NUMERICHOST));
-    return found.front();
+// A socket of the address's family. `endpoint` becomes the address.
+absl::StatusOr<Fd> NewSocket(const Address& address, AnyEndpoint& endpoint) {
+  const bool local = !address.local_name.empty();
+  error_code error;
+  if (local) {
+    endpoint = asio::local::stream_protocol::endpoint('\0' + address.local_name.substr(0, 100));
+  } else {
+    endpoint = tcp::endpoint(asio::ip::make_address(address.ip, error), address.port);
   }
-  RawAddress raw;
-  auto* local = reinterpret_cast<sockaddr_un*>(&raw.storage);
-  local->sun_family = AF_UNIX;
-  raw.length = offsetof(sockaddr_un, sun_path) + 1 +
-               address.local_name.copy(local->sun_path + 1, sizeof(local->sun_path) - 1);
-  return raw;
-}
-
-Address FromRaw(RawAddress raw) {
-  std::array<char, NI_MAXHOST> ip{};
-  std::array<char, NI_MAXSERV> port{};
-  if (raw.storage.ss_family == AF_UNIX ||
-      getnameinfo(raw.get(), raw.length, ip.data(), ip.size(), port.data(), port.size(),
-                  NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
-    return {};
-  }
-  return {.ip = ip.data(), .port = static_cast<uint16_t>(std::stoi(port.data()))};
-}
-
-void Enable(const Fd& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof(on));
-}
-
-absl::StatusOr<Fd> NewSocket(const RawAddress& raw) {
-  Fd fd(socket(raw.storage.ss_family, SOCK_STREAM | kSocketFlags, 0));
+  if (error) return Error(HCCL_E_TCP_CONNECT, '"' + address.ip, "\" is not an IP address");
+  Fd fd(socket(endpoint.protocol().family(), SOCK_STREAM | kSocketFlags, 0));
   if (!fd) return SystemError("cannot create a socket");
-  if (raw.storage.ss_family != AF_UNIX) {
-    // On dialers too, whose ports a later job may want to listen on. Accepted sockets inherit both.
-    Enable(fd, SOL_SOCKET, SO_REUSEADDR);
-    Enable(fd, IPPROTO_TCP, TCP_NODELAY);
-  }
+  if (local) return fd;
+  // On callers too, whose ports a later job may want to listen on. Accepted sockets inherit these.
+  SetOption(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+  SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   return fd;
+}
+
+// Empty for a Unix socket.
+Address AddressOf(const Fd& socket, decltype(getsockname) get) {
+  tcp::endpoint endpoint;
+  socklen_t length = endpoint.capacity();
+  if (get(socket.get(), endpoint.data(), &length) != 0) return {};
+  if (endpoint.data()->sa_family == AF_UNIX) return {};
+  return {.ip = endpoint.address().to_string(), .port = endpoint.port()};
 }
 
 }  // namespace
@@ -96,16 +63,20 @@ std::string Address::ToString() const {
 std::string LocalNamePrefix() { return absl::StrCat("hcclx.", geteuid(), "."); }
 
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {
-  HCCLX_ASSIGN_OR_RETURN(const auto found, LookUp(host, 0, 0));
-  std::vector<std::string> ips(found.size());
-  std::ranges::transform(found, ips.begin(), [](const RawAddress& raw) { return FromRaw(raw).ip; });
+  asio::io_context context;
+  error_code error;
+  std::vector<std::string> ips;
+  for (const auto& found : tcp::resolver(context).resolve(host, "0", {}, error)) {
+    ips.push_back(found.endpoint().address().to_string());
+  }
+  if (error) return Error(HCCL_E_TCP_CONNECT, "cannot resolve \"", host, "\": ", error.message());
   return ips;
 }
 
 absl::StatusOr<Fd> Listen(const Address& address) {
-  HCCLX_ASSIGN_OR_RETURN(RawAddress raw, ToRaw(address));
-  HCCLX_ASSIGN_OR_RETURN(Fd fd, NewSocket(raw));
-  if (bind(fd.get(), raw.get(), raw.length) == 0 && listen(fd.get(), SOMAXCONN) == 0) return fd;
+  AnyEndpoint at;
+  HCCLX_ASSIGN_OR_RETURN(Fd fd, NewSocket(address, at));
+  if (bind(fd.get(), at.data(), at.size()) == 0 && listen(fd.get(), SOMAXCONN) == 0) return fd;
   if (errno == EADDRINUSE) return Error(HCCL_E_AGAIN, address.ToString(), " is in use");
   if (errno == EADDRNOTAVAIL) {
     return Error(HCCL_E_UNAVAIL, address.ip, " is not an address of this host");
@@ -127,23 +98,10 @@ Fd Accept(const Fd& listener) {
   return Fd(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
 }
 
-Address LocalAddressOf(const Fd& socket) {
-  RawAddress raw;
-  return getsockname(socket.get(), raw.get(), &raw.length) == 0 ? FromRaw(raw) : Address();
-}
+Address LocalAddressOf(const Fd& socket) { return AddressOf(socket, getsockname); }
 
 std::string PeerIpOf(const Fd& socket) {
-  RawAddress raw;
-  if (getpeername(socket.get(), raw.get(), &raw.length) != 0) return {};
-  return std::string(absl::StripPrefix(FromRaw(raw).ip, "::ffff:"));
-}
-
-Duration RoundTripOf(const Fd& socket) {
-  tcp_info info{};
-  socklen_t length = sizeof(info);
-  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
-  // The minimum is all ones before the first sample, when the average is zero.
-  return std::chrono::microseconds(std::min(info.tcpi_min_rtt, info.tcpi_rtt));
+  return std::string(absl::StripPrefix(AddressOf(socket, getpeername).ip, "::ffff:"));
 }
 
 ucred PeerCredentials(const Fd& socket) {
@@ -157,31 +115,32 @@ bool PeerIsThisUser(const Fd& socket) { return PeerCredentials(socket).uid == ge
 
 bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 
-absl::StatusOr<Fd> Dialer::Poll() {
-  HCCLX_ASSIGN_OR_RETURN(RawAddress raw, ToRaw(address_));
-  if (!socket_) {
-    HCCLX_ASSIGN_OR_RETURN(socket_, NewSocket(raw));
+awaitable<absl::Status> Connect(Socket& socket, Connector connector) {
+  const Address& address = connector.address;
+  const bool local = !address.local_name.empty();
+  AnyEndpoint endpoint;
+  absl::StatusOr<Fd> fd = NewSocket(address, endpoint);
+  if (!fd.ok()) co_return fd.status();
+  socket.Reset(*std::move(fd));
+  error_code error;
+  while (true) {
+    co_await socket.async_connect(endpoint, Into(error));
+    // A Unix socket whose listener's queue is full stays unconnected, and Asio reports success.
+    if (!error && local) socket.remote_endpoint(error);
+    if (error != asio::error::not_connected) break;
+    co_await Sleep(std::chrono::milliseconds(10));
+    if (!socket.is_open()) break;
   }
-  const auto failure = [&](int cause) {
-    socket_ = Fd();
-    return Error(cause == ECONNREFUSED ? HCCL_E_NOT_FOUND : HCCL_E_TCP_CONNECT,
-                 "cannot connect to ", address_.ToString(), ": ",
-                 std::generic_category().message(cause));
-  };
-  // Repeating connect() reports how the first one is getting on.
-  if (connect(socket_.get(), raw.get(), raw.length) != 0 && errno != EISCONN) {
-    if (WouldBlock() || errno == EINPROGRESS || errno == EALREADY) return Fd();
-    return failure(errno);
+  if (!error && local && !PeerIsThisUser(socket.fd())) error = asio::error::access_denied;
+  // TCP lets a socket connect to itself on an ephemeral port.
+  if (!error && LocalAddressOf(socket.fd()).ToString() == address.ToString()) {
+    error = asio::error::connection_refused;
   }
-  if (!address_.local_name.empty()) {
-    if (!PeerIsThisUser(socket_)) return failure(EACCES);
-  } else if (LocalAddressOf(socket_).ToString() == address_.ToString()) {
-    return failure(ECONNREFUSED);  // TCP lets a socket connect to itself on an ephemeral port.
-  }
-  if (send(socket_.get(), &hello_, sizeof(hello_), MSG_NOSIGNAL) != sizeof(hello_)) {
-    return failure(errno);
-  }
-  return std::move(socket_);
+  const auto hello = asio::buffer(&connector.hello, sizeof(Hello));
+  if (!error) co_await asio::async_write(socket, hello, Into(error));
+  if (!error) co_return absl::OkStatus();
+  co_return Error(error == asio::error::connection_refused ? HCCL_E_NOT_FOUND : HCCL_E_TCP_CONNECT,
+                  "cannot connect to ", address.ToString(), ": ", error.message());
 }
 
 }  // namespace hcclx

@@ -30,15 +30,14 @@ using Secret = std::array<uint64_t, 2>;
 struct Hello {
   static constexpr uint32_t kMagic = 0x584c4348;
   static constexpr uint16_t kProtocolVersion = 1;
-  // Data lanes count from 0.
+  // Purposes. Those of data links count from 0.
   static constexpr uint16_t kControl = 0xff00;
-  static constexpr uint16_t kRing = 0xff01;
   static constexpr uint16_t kRendezvous = 0xff02;
   static constexpr uint16_t kStatus = 0xff03;  // Needs no secret, but only over a Unix socket.
 
   uint32_t magic = kMagic;
   uint16_t version = kProtocolVersion;
-  uint16_t lane = 0;
+  uint16_t purpose = 0;
   uint64_t from = 0;
   uint64_t communicator = 0;
   Secret secret{};
@@ -61,26 +60,16 @@ Fd Accept(const Fd& listener);
 
 Address LocalAddressOf(const Fd& socket);
 std::string PeerIpOf(const Fd& socket);
-// The shortest that the kernel has seen on a TCP connection; zero for any other socket.
-Duration RoundTripOf(const Fd& socket);
 bool PeerIsThisUser(const Fd& socket);
 ucred PeerCredentials(const Fd& socket);
 
 // True after a call that only has to be repeated later.
 bool WouldBlock();
 
-// Connects and sends a Hello.
-class Dialer {
- public:
-  Dialer(Address address, const Hello& hello) : address_(std::move(address)), hello_(hello) {}
-
-  // The socket, or an empty Fd if it is not ready yet. HCCL_E_NOT_FOUND if nobody listens there.
-  absl::StatusOr<Fd> Poll();
-
- private:
-  Address address_;
-  Hello hello_;
-  Fd socket_;
+// Whom to call, and how to greet them.
+struct Connector {
+  Address address;
+  Hello hello;
 };
 
 }  // namespace hcclx

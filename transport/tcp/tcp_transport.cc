@@ -51,12 +51,12 @@ class Buffer {
 
 class TcpLink final : public Link {
  public:
-  TcpLink(Switchboard& switchboard, const LinkSpec& spec)
-      : line_(switchboard, spec, spec.peer.network), slot_bytes_(spec.slot_bytes) {}
+  TcpLink(LinkConnector& connector, const LinkSpec& spec)
+      : connector_(connector), spec_(spec), slot_bytes_(spec.slot_bytes) {}
 
   bool Open() override {
     if (socket_ || failed()) return static_cast<bool>(socket_);
-    absl::StatusOr<Fd> socket = line_.Poll();
+    absl::StatusOr<Fd> socket = connector_.Poll(spec_, spec_.peer.network);
     if (Check(socket.status())) socket_ = *std::move(socket);
     return static_cast<bool>(socket_);
   }
@@ -208,7 +208,8 @@ class TcpLink final : public Link {
     return bytes;
   }
 
-  Line line_;
+  LinkConnector& connector_;
+  const LinkSpec spec_;
   const size_t slot_bytes_;
   Fd socket_;
 
@@ -226,8 +227,8 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> TcpTransport::Connect(Switchboard& switchboard, const LinkSpec& spec) const {
-  std::unique_ptr<Link> link = std::make_unique<TcpLink>(switchboard, spec);
+std::unique_ptr<Link> TcpTransport::Connect(LinkConnector& connector, const LinkSpec& spec) const {
+  std::unique_ptr<Link> link = std::make_unique<TcpLink>(connector, spec);
   return spec.gpu == nullptr ? std::move(link) : StageForGpu(std::move(link), spec);
 }
 

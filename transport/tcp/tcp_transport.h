@@ -10,7 +10,7 @@ class TcpTransport final : public Transport {
   const char* name() const override { return "tcp"; }
   bool uses_network() const override { return true; }
   bool Reaches(const Endpoint& /*self*/, const Endpoint& /*peer*/) const override { return true; }
-  std::unique_ptr<Link> Connect(Switchboard& switchboard, const LinkSpec& spec) const override;
+  std::unique_ptr<Link> Connect(LinkConnector& connector, const LinkSpec& spec) const override;
 };
 
 }  // namespace hcclx

@@ -18,7 +18,7 @@ from startup import (
 )
 
 HERE = "127.0.0.1"
-DATA, CONTROL, RING, RENDEZVOUS, STATUS = 0, *range(0xFF00, 0xFF04)
+DATA, CONTROL, RENDEZVOUS, STATUS = 0, 0xFF00, 0xFF02, 0xFF03
 
 
 def hello(lane, version=1):
@@ -46,7 +46,7 @@ def reply_to(address, data):
 def pester(address, held):
     """Leaves idle connections in `held`: more than a listener keeps."""
     chance = random.Random(1)
-    greetings = [hello(lane) for lane in (DATA, CONTROL, RING, RENDEZVOUS)] + [hello(STATUS, 99)]
+    greetings = [hello(lane) for lane in (DATA, CONTROL, RENDEZVOUS)] + [hello(STATUS, 99)]
     if not isinstance(address, str):
         greetings.append(hello(STATUS))
     for data in [

@@ -13,6 +13,7 @@
 #include "hcomm/bootstrap/rendezvous_client.h"
 #include "hcomm/bootstrap/rendezvous_server.h"
 #include "test/hcomm/bootstrap/support.h"
+#include "transport/net/framed_connection.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace hcclx {
@@ -51,6 +52,22 @@ Address NewAddress() {
 
 void Send(const Fd& socket, const std::string& bytes) {
   send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
+// A socket that has greeted the rendezvous.
+Fd Call(const Address& address) {
+  Reactor reactor;
+  Fd socket;
+  const auto keep = [&](FramedConnection& connection) {
+    socket = Fd(dup(connection.socket().get()));
+    reactor.Stop();
+  };
+  const auto connection = FramedConnection::Dial(
+      reactor, {address, {.purpose = Hello::kRendezvous}},
+      {.on_close = [&](auto&, const auto&) { reactor.Stop(); }, .on_connect = keep});
+  reactor.Run();
+  EXPECT_TRUE(socket);
+  return socket;
 }
 
 void AwaitInput(const Fd& socket) {
@@ -93,7 +110,7 @@ TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
       message.mutable_join()->set_size(random() % 4 == 0 ? random() % 4 - 1 : 1);
       message.mutable_join()->set_rank(random() % 4 == 0 ? random() % 4 - 2 : 0);
       message.mutable_join()->mutable_member()->set_host_name("host");
-      const Fd socket = Dialer(address, {.lane = Hello::kRendezvous}).Poll().value();
+      const Fd socket = Call(address);
       Send(socket, SpoiltFrame(message, random));
       message.set_out_of_time(true);
       Send(socket, SpoiltFrame(message, random));
@@ -114,10 +131,9 @@ TEST(Wire, TheRosterGivesTheRoundTripToOtherHosts) {
   for (const std::string& host : {HostId(), std::string("elsewhere")}) {
     std::vector<Fd> listeners;
     listeners.push_back(Listen({.ip = "127.0.0.1"}).value());
-    Dialer dialer(LocalAddressOf(listeners[0]), {.lane = Hello::kRendezvous});
+    const Address address = LocalAddressOf(listeners[0]);
     ServeRendezvous(1, std::move(listeners), {}, std::chrono::milliseconds(kPatienceMs));
-    Fd socket;
-    while (!socket) socket = dialer.Poll().value();
+    const Fd socket = Call(address);
     wire::Rendezvous message;
     message.mutable_join()->set_size(1);
     message.mutable_join()->mutable_member()->set_host_id(host);
@@ -155,7 +171,8 @@ TEST(Wire, ARankTakesOnlyARosterThatFitsItsJob) {
   int seated = 0;
   for (int round = 0; round < 1000; ++round) {
     const std::jthread server([&] { AnswerBadly(listener, random); });
-    const auto seat = Attend({.addresses = {address}, .local_ip = "127.0.0.1", .size = 2}, {});
+    const auto seat =
+        JoinRendezvous({.addresses = {address}, .local_ip = "127.0.0.1", .size = 2}, {});
     ASSERT_EQ(HcclCodeOf(seat.status()) == HCCL_SUCCESS, seat.ok());
     if (!seat.ok()) continue;
     ASSERT_EQ(seat->roster.members.size(), 2U);
@@ -184,9 +201,10 @@ TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
       stream.append(into.size(), 'x');
     }
     Send(Fd(ends[0]), stream);
-    Switchboard switchboard({});
-    switchboard.Park({}, Fd(ends[1]));
-    const auto link = TcpTransport().Connect(switchboard, {self, peer, 0, 0, kSlot});
+    Reactor reactor;
+    LinkConnector connector(reactor, {});
+    connector.Add({}, Fd(ends[1]));
+    const auto link = TcpTransport().Connect(connector, {self, peer, 0, 0, kSlot});
     ASSERT_TRUE(link->Open());
     for (int turn = 0; turn < 100 && link->failure().ok(); ++turn) {
       const Message* message = link->Peek({}, into);

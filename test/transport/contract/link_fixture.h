@@ -15,7 +15,7 @@
 #include "test/transport/contract/host_gpu.h"
 #include "transport/device/arena.h"
 #include "transport/device/gpu_memory.h"
-#include "transport/net/gate.h"
+#include "transport/net/acceptor.h"
 #include "transport/transport.h"
 
 namespace hcclx {
@@ -93,10 +93,10 @@ class LinkContract : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
     ends_[1].local = {.local_name = absl::StrCat("hcclx-link-contract-", getpid())};
-    gate_.Serve(Listen(ends_[1].local).value());
+    acceptor_.Serve(Listen(ends_[1].local).value());
     Fd listener = Listen({.ip = "127.0.0.1"}).value();
     ends_[1].network = LocalAddressOf(listener);
-    gate_.Serve(std::move(listener));
+    acceptor_.Serve(std::move(listener));
     thread_ = std::thread([this] { reactor_.Run(); });
     a_ = Connect(0);
     b_ = Connect(1);
@@ -112,7 +112,7 @@ class LinkContract : public testing::TestWithParam<Backend> {
 
   std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t lane = 0) {
     return GetParam().transport->Connect(
-        switchboard_, {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes, GetParam().gpu});
+        connector_, {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes, GetParam().gpu});
   }
 
   static bool Open(Link& first, Link& second) {
@@ -154,11 +154,11 @@ class LinkContract : public testing::TestWithParam<Backend> {
 
   Endpoint ends_[2] = {{.rank = 2, .process = 1},
                        {.rank = 5, .process = GetParam().one_process ? 1U : 2U}};
-  Switchboard switchboard_{kSecret};
   Reactor reactor_;
-  Gate gate_{reactor_, {kSecret}, [this](const Hello& hello, Fd socket) {
-               switchboard_.Park(hello, std::move(socket));
-             }};
+  LinkConnector connector_{reactor_, kSecret};
+  Acceptor acceptor_{reactor_, {kSecret}, [this](const Hello& hello, Fd socket) {
+                       connector_.Add(hello, std::move(socket));
+                     }};
   std::thread thread_;
   std::vector<void*> allocations_;
   std::unique_ptr<Link> a_;

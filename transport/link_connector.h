@@ -1,14 +1,14 @@
-// Gives the two ends of a link their socket: the lower rank dials, and the higher one claims the
-// connection that its gate has parked here.
+// Gives the two ends of a link their socket, on the service thread: the lower rank dials, and the
+// higher one accepts.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <tuple>
 
+#include "transport/net/reactor.h"
 #include "transport/net/socket.h"
 
 namespace hcclx {
@@ -36,35 +36,21 @@ struct LinkSpec {
   bool dials() const { return self.rank < peer.rank; }
 };
 
-class Switchboard {
+class LinkConnector {
  public:
-  explicit Switchboard(const Secret& secret) : secret_(secret) {}
+  LinkConnector(Reactor& reactor, const Secret& secret) : reactor_(reactor), secret_(secret) {}
 
-  const Secret& secret() const { return secret_; }
-
-  void Park(const Hello& hello, Fd socket);
-  Fd Claim(const LinkSpec& spec);
+  // The socket once it is there, and an empty Fd before.
+  absl::StatusOr<Fd> Poll(const LinkSpec& spec, const Address& address);
+  void Add(const Hello& hello, absl::StatusOr<Fd> socket);
   // Closes what a communicator never claimed.
   void Forget(uint64_t communicator);
 
  private:
+  Reactor& reactor_;
   const Secret secret_;
   std::mutex mutex_;
-  std::map<std::tuple<uint64_t, uint64_t, uint16_t>, Fd> parked_;
-};
-
-// One end's attempt to get its socket.
-class Line {
- public:
-  Line(Switchboard& switchboard, const LinkSpec& spec, const Address& peer_address);
-
-  // The socket once it is there, and an empty Fd before.
-  absl::StatusOr<Fd> Poll();
-
- private:
-  Switchboard& switchboard_;
-  LinkSpec spec_;
-  std::optional<Dialer> dialer_;
+  std::map<std::tuple<uint64_t, uint64_t, uint16_t>, absl::StatusOr<Fd>> sockets_;
 };
 
 }  // namespace hcclx
