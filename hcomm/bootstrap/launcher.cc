@@ -1,5 +1,6 @@
 #include "hcomm/bootstrap/launcher.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -11,6 +12,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/cgroup.h"
+#include "base/fd.h"
 #include "base/variable.h"
 #include "hcomm/bootstrap/host_address.h"
 #include "hcomm/bootstrap/rank_table.h"
@@ -87,22 +90,35 @@ absl::StatusOr<LauncherFacts> AskOpenMpi(const Settings& settings) {
 }
 
 // MPICH puts no job id in the environment, but the proxy that started us has mpirun's host and port
-// on its command line. The proxy made the PMI socket, which finds it even through a wrapper script.
+// on its command line. The proxy made the PMI socket, or with -pmi-port is an ancestor.
 std::string HydraControlAddress() {
   ucred proxy{.pid = getppid()};
   if (const auto descriptor = ParseWhole(TextOf("PMI_FD"), 0, INT32_MAX)) {
     socklen_t size = sizeof(proxy);
     getsockopt(static_cast<int>(*descriptor), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
   }
-  std::ifstream command_line(absl::StrCat("/proc/", proxy.pid, "/cmdline"));
-  for (std::string flag, word; std::getline(command_line, word, '\0'); flag = word) {
-    if (flag == "--control-port") return word;
+  const StdioGuard guard;
+  for (uint64_t pid = proxy.pid; pid != 0;
+       pid = ReadNumber(absl::StrCat("/proc/", pid, "/status"), "PPid:").value_or(0)) {
+    std::ifstream command_line(absl::StrCat("/proc/", pid, "/cmdline"));
+    for (std::string flag, word; std::getline(command_line, word, '\0'); flag = word) {
+      if (flag == "--control-port") return word;
+    }
   }
   return "";
 }
 
 absl::StatusOr<LauncherFacts> AskHydra() {
-  HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts, ReadRanks("mpirun", "PMI_RANK", "PMI_SIZE",
+  // With -pmi-port only the PMI server knows the size. Asking it would take the place of the one
+  // connection that it allows a rank, which the program's MPI may need.
+  const bool by_port = IsSet("PMI_PORT") && !IsSet("PMI_SIZE");
+  if (by_port && !IsSet("WORLD_SIZE")) {
+    return Error(HCCL_E_PARA,
+                 "mpiexec -pmi-port does not tell ranks how many there are; leave that option "
+                 "out, or add -genv WORLD_SIZE N");
+  }
+  HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts, ReadRanks("mpirun", by_port ? "PMI_ID" : "PMI_RANK",
+                                                        by_port ? "WORLD_SIZE" : "PMI_SIZE",
                                                         "MPI_LOCALRANKID", "MPI_LOCALNRANKS"));
   const std::string control = HydraControlAddress();
   // Intel's proxy does not name mpirun, but its jobs have an id.
@@ -137,6 +153,14 @@ absl::StatusOr<LauncherFacts> AskSlurm() {
   return facts;
 }
 
+// Whether this program was typed into the shell of srun --pty or salloc, which is task 0 of a step.
+// The ranks that srun starts from there inherit SLURM_PTY_PORT, but have no terminal.
+bool InSlurmShell() {
+  return IsSet("SLURM_PTY_PORT") && TextOf("SLURM_PROCID") == "0" &&
+         TextOf("SLURM_TASK_PID") != absl::StrCat(getpid()) &&
+         Fd::Open([] { return open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC); });
+}
+
 }  // namespace
 
 // Launchers of one host come first, since users start those with the launchers of many.
@@ -147,8 +171,8 @@ Launcher DetectLauncher() {
   }
   if (IsSet("OMPI_COMM_WORLD_RANK")) return Launcher::kOpenMpi;
   if (IsSet("MPI_LOCALRANKID")) return Launcher::kHydra;
-  // A batch script has SLURM_PROCID but no step, and the shell of srun --pty is not a rank.
-  if (IsSet("SLURM_STEP_NUM_TASKS") && !IsSet("SLURM_PTY_PORT")) return Launcher::kSlurm;
+  // A batch script has SLURM_PROCID but no step.
+  if (IsSet("SLURM_STEP_NUM_TASKS") && !InSlurmShell()) return Launcher::kSlurm;
   if (IsSet("RANK") && IsSet("WORLD_SIZE")) return Launcher::kPlain;
   return Launcher::kNone;
 }
