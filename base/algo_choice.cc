@@ -64,7 +64,8 @@ absl::Status Invalid(const Parts&... parts) {
 template <typename Meaning, size_t kCount>
 absl::StatusOr<size_t> IndexOf(const Word<Meaning> (&words)[kCount], absl::string_view text,
                                absl::string_view kind) {
-  const auto* found = std::ranges::find(words, text, &Word<Meaning>::text);
+  const auto* found = std::ranges::find_if(
+      words, [&](const Word<Meaning>& word) { return absl::EqualsIgnoreCase(word.text, text); });
   if (found != std::end(words)) return found - words;
   const auto spell = [](std::string* out, const auto& word) { absl::StrAppend(out, word.text); };
   return Invalid(Quoted(text), " is not ", kind, "; use one of ",
@@ -76,7 +77,8 @@ absl::StatusOr<Families> ParseLevels(absl::string_view text, absl::string_view o
                                      bool selectable) {
   constexpr const char* kFamilyNames[] = {"the automatic choice", "ring", "mesh", "doubling"};
   Families families;
-  if (absl::ConsumePrefix(&text, "exact:")) {
+  if (absl::StartsWithIgnoreCase(text, "exact:")) {
+    text.remove_prefix(text.find(':') + 1);
     HCCLX_ASSIGN_OR_RETURN(const size_t index, IndexOf(kExactNames, text, "an algorithm of hcclx"));
     families.exact = kExactNames[index].meaning;
     return families;
@@ -90,7 +92,7 @@ absl::StatusOr<Families> ParseLevels(absl::string_view text, absl::string_view o
     HCCLX_ASSIGN_OR_RETURN(const size_t level, IndexOf(kLevels, words.first, "a level"));
     HCCLX_ASSIGN_OR_RETURN(const size_t algo, IndexOf(kAlgorithms, words.second, "an algorithm"));
     if (std::exchange(seen[level], true)) return Invalid(words.first, " is given twice");
-    if (!operation.empty() && item == "level0:null") {
+    if (!operation.empty() && absl::EqualsIgnoreCase(item, "level0:null")) {
       return Invalid("level0:null cannot be set for one operation; use level0:NA");
     }
     const auto field = selectable ? kLevels[level].meaning : nullptr;

@@ -21,12 +21,12 @@ absl::StatusOr<OomTrigger> ReadTrigger(const char* count_name, const char* file_
                                        const char* mode_name) {
   const Variable count = OwnOrShared(count_name, "NPU_OOM_TRIGGER_COUNT");
   const Variable file = OwnOrShared(file_name, "NPU_OOM_TRIGGER_FILE");
-  const std::string mode =
-      absl::AsciiStrToLower(OwnOrShared(mode_name, "NPU_OOM_TRIGGER_MODE").text());
-  OomTrigger trigger{.file = file.text(),
-                     .repeat = mode == "always" || mode == "repeat" || mode == "1",
-                     .count_variable = count.name(),
-                     .file_variable = file.name()};
+  const std::string mode = OwnOrShared(mode_name, "NPU_OOM_TRIGGER_MODE").Folded();
+  OomTrigger trigger{
+      .file = file.text(),
+      .repeat = mode == "always" || mode == "repeat" || ParseSwitch(mode).value_or(false),
+      .count_variable = count.name(),
+      .file_variable = file.name()};
   if (count) {
     HCCLX_ASSIGN_OR_RETURN(trigger.count,
                            count.Whole(0, std::numeric_limits<int64_t>::max(), "; 0 turns it off"));
@@ -81,8 +81,10 @@ absl::StatusOr<OomSettings> ReadOomSettings() {
 absl::StatusOr<std::vector<Fault>> ReadFaults() {
   const Variable variable("HCCLX_FAULT");
   std::vector<Fault> faults;
-  for (absl::string_view item : absl::StrSplit(variable.text(), ',', absl::SkipWhitespace())) {
-    const std::optional<Fault> fault = ParseFault(absl::StripAsciiWhitespace(item));
+  const std::string list = variable.Folded();
+  if (!ParseSwitch(list).value_or(true)) return faults;
+  for (absl::string_view item : absl::StrSplit(list, ',', absl::SkipEmpty())) {
+    const std::optional<Fault> fault = ParseFault(item);
     if (!fault) {
       return variable.MustBe(
           "a list of kill:rank=R:call=N, stall:rank=R:call=N, disconnect:rank=R:call=N and "

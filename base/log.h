@@ -10,8 +10,14 @@ enum class LogLevel { kDebug, kInfo, kWarning, kError, kAlways };
 
 bool LogEnabled(LogLevel level);
 
-// Writes one line to stderr in one call, with control characters escaped.
-void WriteLog(LogLevel level, absl::string_view line);
+// Writes one line to stderr in one call, with control characters escaped. An error that this
+// process has logged already, even under another function's name, is dropped and gives false.
+bool WriteLog(LogLevel level, absl::string_view line);
+
+// At the default level.
+void WarnOnce(absl::string_view line);
+
+void WarnOfBadLogLevel();
 
 template <typename... Parts>
 void Log(LogLevel level, const Parts&... parts) {

@@ -1,7 +1,6 @@
 #include "base/settings.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <initializer_list>
 #include <utility>
 
@@ -35,28 +34,55 @@ absl::Status ReadTimeout(const Variable& variable, size_t decimals, Duration& ti
   constexpr uint64_t kMaxSeconds = INT32_MAX;
   constexpr size_t kNanosecondDigits = 9;
   if (!variable) return absl::OkStatus();
-  std::pair<std::string, std::string> parts =
-      absl::StrSplit(variable.text(), absl::MaxSplits('.', 1));
-  const bool well_formed = !parts.first.empty() && parts.second.size() <= decimals;
+  const std::string text = ParseSwitch(variable.text()).value_or(true) ? variable.text() : "0";
+  std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('.', 1));
+  const bool well_formed = text != "." && parts.second.size() <= decimals;
   parts.second.resize(kNanosecondDigits, '0');
   const auto nanoseconds = ParseWhole(parts.first + parts.second, 0, kMaxSeconds * std::nano::den);
   if (!well_formed || !nanoseconds) {
-    return variable.MustBe("seconds from 0 (no limit) to ", kMaxSeconds, ", with at most ",
-                           decimals, " decimals");
+    return variable.MustBe("seconds from 0 (no limit) to ", kMaxSeconds,
+                           ", with no unit and at most ", decimals, " decimals");
   }
   timeout = *nanoseconds == 0 ? kForever : std::chrono::nanoseconds(*nanoseconds);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Chip> ReadChip() {
-  HCCLX_ASSIGN_OR_RETURN(const size_t chip,
-                         OneOf(Variable("HCCLX_EMULATE"), {"none", "Ascend910B", "Ascend950"}));
-  return static_cast<Chip>(chip);
+struct Emulated {
+  Chip chip = Chip::kNone;
+  std::string soc_name;
+};
+
+absl::StatusOr<Emulated> ReadChip() {
+  // The 910_93 series has the dies of the 910B.
+  constexpr std::pair<absl::string_view, Chip> kFamilies[] = {
+      {"910B", Chip::kAscend910B}, {"910_93", Chip::kAscend910B}, {"950", Chip::kAscend950}};
+  const Variable variable("HCCLX_EMULATE");
+  const std::string name = absl::AsciiStrToUpper(variable.Folded());
+  if (!variable || name == "NONE" || !ParseSwitch(name).value_or(true)) return Emulated();
+  const absl::string_view model = absl::StripPrefix(name, "ASCEND");
+  const bool one_word = std::ranges::all_of(
+      model, [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '-'; });
+  for (const auto& [family, chip] : kFamilies) {
+    if (one_word && absl::StartsWith(model, family)) {
+      return Emulated{chip, absl::StrCat("Ascend", model)};
+    }
+  }
+  return variable.MustBe(
+      "a chip of the Ascend910B, Ascend910_93 or Ascend950 series, such as Ascend910B3");
+}
+
+absl::StatusOr<Determinism> ParseDeterminism(const Variable& variable) {
+  if (const auto on = ParseSwitch(variable.text())) {
+    return *on ? Determinism::kRepeatable : Determinism::kOff;
+  }
+  if (variable.Folded() == "strict" || variable.text() == "2") return Determinism::kStrict;
+  return variable.MustBe("false, true or strict");
 }
 
 absl::Status ReadTimeouts(Settings& settings) {
   if (const Variable connect("HCCL_CONNECT_TIMEOUT"); connect) {
-    HCCLX_ASSIGN_OR_RETURN(const uint64_t seconds, connect.Whole(1, 7200, " (seconds)"));
+    HCCLX_ASSIGN_OR_RETURN(const uint64_t seconds,
+                           connect.Whole(1, 7200, " (seconds, with no unit)"));
     settings.connect_timeout = std::chrono::seconds(seconds);
   }
   HCCLX_RETURN_IF_ERROR(ReadTimeout(Variable("HCCL_EXEC_TIMEOUT"), 2, settings.exec_timeout));
@@ -65,17 +91,16 @@ absl::Status ReadTimeouts(Settings& settings) {
 
 absl::Status ReadFaultDetection(Settings& settings) {
   const Variable variable("HCCL_DFS_CONFIG");
-  std::string text = absl::AsciiStrToLower(variable.text());
-  std::erase_if(text, absl::ascii_isspace);
+  const std::string text = variable.Folded();
   for (const absl::string_view item : absl::StrSplit(text, ',', absl::SkipEmpty())) {
     if (!absl::StrContains(item, ':')) return variable.MustBe("KEY:VALUE items joined by commas");
     const auto [key, value] = Pair(absl::StrSplit(item, absl::MaxSplits(':', 1)));
-    const bool on_or_off = value == "on" || value == "off";
+    const std::optional<bool> on = ParseSwitch(value);
     const char* expected = nullptr;
     if (key == "cluster_heartbeat" || key == "stuck_detection" || key == "task_exception") {
-      if (!on_or_off) expected = "on or off";
+      if (!on.has_value()) expected = "on or off";
     } else if (key == "inconsistent_check") {
-      if (!on_or_off && value != "first") expected = "on, first or off";
+      if (!on.has_value() && value != "first") expected = "on, first or off";
     } else if (key == "connection_fault_detection_time") {
       if (value != "0" && !ParseWhole(value, 20, 7200)) expected = "0, or from 20 to 7200";
     } else if (key == "task_monitor_interval") {
@@ -85,28 +110,28 @@ absl::Status ReadFaultDetection(Settings& settings) {
       return Error(HCCL_E_PARA, variable.name(), ": ", key, " is ", Quoted(value), " but must be ",
                    expected);
     }
-    if (item == "cluster_heartbeat:off") settings.heartbeat_timeout = kForever;
+    if (key == "cluster_heartbeat" && !*on) settings.heartbeat_timeout = kForever;
   }
   return absl::OkStatus();
 }
 
 absl::Status ReadCollectives(Settings& settings) {
   if (const Variable size("HCCL_BUFFSIZE"); size) {
-    HCCLX_ASSIGN_OR_RETURN(const uint64_t mebibytes, size.Whole(1, 9'999'999'999, " (MiB)"));
+    HCCLX_ASSIGN_OR_RETURN(const uint64_t mebibytes,
+                           size.Whole(1, 9'999'999'999, " (MiB, with no unit)"));
     settings.buffer_bytes = mebibytes << 20;
   }
   if (const Variable mode("HCCL_DETERMINISTIC"); mode) {
-    HCCLX_ASSIGN_OR_RETURN(const size_t index, OneOf(mode, {"false", "true", "strict"}));
-    settings.determinism = static_cast<Determinism>(index);
+    HCCLX_ASSIGN_OR_RETURN(settings.determinism, ParseDeterminism(mode));
   }
   settings.algo_text = Variable("HCCL_ALGO").text();
   HCCLX_ASSIGN_OR_RETURN(settings.algo, ParseAlgoChoice(settings.algo_text));
   const Words transports = {"auto", "dma", "tcp"};
   HCCLX_ASSIGN_OR_RETURN(const size_t transport, OneOf(Variable("HCCLX_TRANSPORT"), transports));
   settings.transport = std::string(transports.begin()[transport]);
-  HCCLX_ASSIGN_OR_RETURN(const size_t log, OneOf(Variable("HCCL_ENTRY_LOG_ENABLE"), {"0", "1"}));
-  settings.entry_log = log == 1;
-  HCCLX_ASSIGN_OR_RETURN(settings.emulate, ReadChip());
+  HCCLX_ASSIGN_OR_RETURN(settings.entry_log, Variable("HCCL_ENTRY_LOG_ENABLE").Switch(false));
+  HCCLX_ASSIGN_OR_RETURN(const Emulated emulated, ReadChip());
+  settings.emulate = emulated.chip;
   return absl::OkStatus();
 }
 
@@ -125,9 +150,9 @@ absl::Status ReadInterface(Settings& settings) {
       }
     }
   }
-  HCCLX_ASSIGN_OR_RETURN(const size_t family,
-                         OneOf(Variable("HCCL_SOCKET_FAMILY"), {"AF_INET", "AF_INET6"}));
-  settings.ipv6 = family == 1;
+  HCCLX_ASSIGN_OR_RETURN(const size_t family, OneOf(Variable("HCCL_SOCKET_FAMILY"),
+                                                    {"AF_INET", "AF_INET6", "IPv4", "IPv6"}));
+  settings.ipv6 = family % 2 == 1;
   return absl::OkStatus();
 }
 
@@ -135,16 +160,11 @@ absl::StatusOr<std::vector<uint16_t>> ParsePortList(const Variable& variable) {
   std::vector<uint16_t> ports;
   std::vector<bool> listed(kLastPort + 1);
   for (const absl::string_view item : absl::StrSplit(variable.text(), ',')) {
-    const auto port = [](absl::string_view text) {
-      return ParseWhole(absl::StripAsciiWhitespace(text), 1, kLastPort);
-    };
-    const size_t dash = item.find('-');
-    const auto low = port(item.substr(0, dash));
-    const auto high = dash == item.npos ? low : port(item.substr(dash + 1));
-    if (!low || !high || *low > *high) {
+    const auto range = ParseRange(item, 1, kLastPort);
+    if (!range) {
       return variable.MustBe("auto, or a list of ports and ranges such as 60000,60050-60100");
     }
-    for (uint64_t next = *low; next <= *high; ++next) {
+    for (uint64_t next = range->first; next <= range->second; ++next) {
       if (listed[next]) return variable.MustBe("free of overlaps; it has port ", next, " twice");
       listed[next] = true;
       ports.push_back(static_cast<uint16_t>(next));
@@ -210,9 +230,8 @@ absl::StatusOr<std::vector<std::string>> LoadWhitelist(const std::string& path) 
 
 absl::Status ReadAccess(Settings& settings) {
   settings.job_token = Variable("HCCLX_JOB_TOKEN").text();
-  HCCLX_ASSIGN_OR_RETURN(const size_t disabled,
-                         OneOf(Variable("HCCL_WHITELIST_DISABLE"), {"0", "1"}, 1));
-  if (disabled == 1) return absl::OkStatus();
+  HCCLX_ASSIGN_OR_RETURN(const bool disabled, Variable("HCCL_WHITELIST_DISABLE").Switch(true));
+  if (disabled) return absl::OkStatus();
   const Variable file("HCCL_WHITELIST_FILE");
   if (!file) return file.MustBe("a file's path, because HCCL_WHITELIST_DISABLE is 0");
   auto whitelist = LoadWhitelist(file.text());
@@ -233,15 +252,15 @@ absl::StatusOr<DeviceSettings> ReadDeviceSettings() {
   if (const Variable count("HCCLX_DEVICE_COUNT"); count) {
     HCCLX_ASSIGN_OR_RETURN(settings.count, count.Whole(1, kMaxDeviceCount));
   }
-  // Here an empty value differs from none, so Variable will not do.
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
-  if (const char* visible = std::getenv("ASCEND_RT_VISIBLE_DEVICES")) settings.visible = visible;
-  HCCLX_ASSIGN_OR_RETURN(settings.emulate, ReadChip());
+  settings.visible = Variable("ASCEND_RT_VISIBLE_DEVICES").text();
+  HCCLX_ASSIGN_OR_RETURN(const Emulated emulated, ReadChip());
+  settings.soc_name = emulated.soc_name;
   return settings;
 }
 
 absl::StatusOr<TraceSettings> ReadTraceSettings() {
   TraceSettings settings = {.directory = Variable("HCCLX_TRACE").text()};
+  if (!ParseSwitch(settings.directory).value_or(true)) settings.directory.clear();
   if (const Variable records("HCCLX_TRACE_RECORDS"); records) {
     HCCLX_ASSIGN_OR_RETURN(settings.records, records.Whole(100, 100'000'000));
   }

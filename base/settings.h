@@ -18,10 +18,10 @@ enum class Chip : uint8_t { kNone, kAscend910B, kAscend950 };
 inline constexpr uint32_t kMaxDeviceCount = 1024;
 
 struct DeviceSettings {
-  bool cuda = false;                   // HCCLX_DEVICE
-  uint32_t count = 8;                  // HCCLX_DEVICE_COUNT
-  std::optional<std::string> visible;  // ASCEND_RT_VISIBLE_DEVICES, as written
-  Chip emulate = Chip::kNone;          // HCCLX_EMULATE
+  bool cuda = false;     // HCCLX_DEVICE
+  uint32_t count = 8;    // HCCLX_DEVICE_COUNT
+  std::string visible;   // ASCEND_RT_VISIBLE_DEVICES, as written. Empty: all.
+  std::string soc_name;  // HCCLX_EMULATE. Empty: no chip.
 };
 
 struct TraceSettings {

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "base/hash.h"
 
@@ -18,6 +19,25 @@ std::optional<uint64_t> ParseWhole(absl::string_view text, uint64_t low, uint64_
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc() || end != text.end() || value < low || value > high) return std::nullopt;
   return value;
+}
+
+std::optional<std::pair<uint64_t, uint64_t>> ParseRange(absl::string_view text, uint64_t low,
+                                                        uint64_t high) {
+  const auto parse = [&](absl::string_view number) {
+    return ParseWhole(absl::StripAsciiWhitespace(number), low, high);
+  };
+  const size_t dash = text.find('-');
+  const auto first = parse(text.substr(0, dash));
+  const auto last = dash == text.npos ? first : parse(text.substr(dash + 1));
+  if (!first || !last || *first > *last) return std::nullopt;
+  return std::pair(*first, *last);
+}
+
+std::optional<bool> ParseSwitch(absl::string_view text) {
+  if (absl::EqualsIgnoreCase(text, "on")) return true;
+  if (absl::EqualsIgnoreCase(text, "off")) return false;
+  if (bool value = false; absl::SimpleAtob(text, &value)) return value;
+  return std::nullopt;
 }
 
 std::optional<std::string> CanonicalIp(absl::string_view text) {

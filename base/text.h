@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/strings/string_view.h"
 
@@ -11,6 +12,13 @@ namespace hcclx {
 
 // Plain digits whose value lies in [low, high]: no sign, space or exponent.
 std::optional<uint64_t> ParseWhole(absl::string_view text, uint64_t low, uint64_t high);
+
+// "N" or "FIRST-LAST" within [low, high]. The numbers may have spaces around them.
+std::optional<std::pair<uint64_t, uint64_t>> ParseRange(absl::string_view text, uint64_t low,
+                                                        uint64_t high);
+
+// 1, true, on or yes; or 0, false, off or no. In any case.
+std::optional<bool> ParseSwitch(absl::string_view text);
 
 // An IPv4 or IPv6 literal as inet_ntop writes it, with any %zone kept. Resolves nothing.
 std::optional<std::string> CanonicalIp(absl::string_view text);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
+#include <optional>
 #include <string>
 
 #include "absl/strings/ascii.h"
@@ -10,18 +10,17 @@
 
 namespace hcclx {
 
-// An environment variable's value, without the spaces or CR around it. Empty counts as unset.
+// An environment variable's value, without the spaces, CR or quotes that env files leave around it.
+// Empty counts as unset.
 class Variable {
  public:
-  explicit Variable(const char* name) : name_(name) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
-    if (const char* value = std::getenv(name))
-      text_ = std::string(absl::StripAsciiWhitespace(value));
-  }
+  explicit Variable(const char* name);
 
   explicit operator bool() const { return !text_.empty(); }
   const char* name() const { return name_; }
   const std::string& text() const { return text_; }
+  // In lower case, and with no spaces.
+  std::string Folded() const;
 
   template <typename... Parts>
   absl::Status MustBe(const Parts&... expected) const {
@@ -29,14 +28,15 @@ class Variable {
                  expected...);
   }
 
-  absl::StatusOr<uint64_t> Whole(uint64_t low, uint64_t high, absl::string_view unit = "") const {
-    if (const auto value = ParseWhole(text_, low, high)) return *value;
-    return MustBe("a whole number from ", low, " to ", high, unit);
-  }
+  absl::StatusOr<uint64_t> Whole(uint64_t low, uint64_t high, absl::string_view unit = "") const;
+  absl::StatusOr<bool> Switch(bool if_unset) const;
 
  private:
   const char* name_;
   std::string text_;
 };
+
+// Warns of each HCCLX_* variable that nothing reads, and suggests the nearest name.
+void WarnOfUnknownVariables();
 
 }  // namespace hcclx

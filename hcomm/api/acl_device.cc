@@ -1,5 +1,9 @@
 // Devices and contexts.
 
+#include <mutex>
+#include <set>
+#include <string>
+
 #include "acl/acl.h"
 #include "base/settings.h"
 #include "hcomm/api/acl_arguments.h"
@@ -7,6 +11,20 @@
 #include "transport/device/context.h"
 
 namespace hcclx {
+namespace {
+
+// Callers may hold a name for ever.
+struct SocNames {
+  const char* Keep(const std::string& name) {
+    const std::lock_guard lock(mutex);
+    return names.insert(name).first->c_str();
+  }
+
+  std::mutex mutex;
+  std::set<std::string> names;
+};
+
+}  // namespace
 
 extern "C" {
 
@@ -20,14 +38,14 @@ aclError aclrtGetDeviceCount(uint32_t* count) {
 
 // Never null, which hccl_test would dereference. A bad setting fails the next device call instead.
 const char* aclrtGetSocName() {
-  DeviceSettings settings;
+  const char* name = "hcclx-host";
   AclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(settings, ReadDeviceSettings());
+    HCCLX_ASSIGN_OR_RETURN(const DeviceSettings settings, ReadDeviceSettings());
+    if (settings.cuda) name = "hcclx-cuda";
+    if (!settings.soc_name.empty()) name = ProcessWide<SocNames>().Keep(settings.soc_name);
     return absl::OkStatus();
   });
-  if (settings.emulate == Chip::kAscend910B) return "Ascend910B";
-  if (settings.emulate == Chip::kAscend950) return "Ascend950";
-  return settings.cuda ? "hcclx-cuda" : "hcclx-host";
+  return name;
 }
 
 aclError aclrtSetDevice(int32_t device) {

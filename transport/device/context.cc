@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "acl/acl_rt.h"
+#include "base/log.h"
 #include "base/settings.h"
+#include "base/variable.h"
 #include "transport/device/callback.h"
 #include "transport/device/gpu.h"
 #include "transport/device/oom_injection.h"
@@ -187,6 +189,8 @@ class Devices {
  private:
   absl::Status ReadVisible() {
     if (in_use_) return absl::OkStatus();
+    WarnOfUnknownVariables();
+    WarnOfBadLogLevel();
     HCCLX_ASSIGN_OR_RETURN(const DeviceSettings settings, ReadDeviceSettings());
     HCCLX_ASSIGN_OR_RETURN(visible_, VisibleDevices(settings));
     HCCLX_ASSIGN_OR_RETURN(gpus_, settings.cuda ? GpuCount() : 0);

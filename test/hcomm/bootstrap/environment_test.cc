@@ -65,6 +65,35 @@ TEST(Settings, ValuesAreHonoured) {
   EXPECT_EQ(SettingsOf("HCCL_EXEC_TIMEOUT=").value().exec_timeout, milliseconds(1'836'000));
 }
 
+TEST(Settings, ValuesWorkAsPeopleTypeThem) {
+  const auto switches = [](const std::string& value) {
+    return SettingsOf(absl::StrCat("HCCL_DETERMINISTIC=", value, "|HCCL_ENTRY_LOG_ENABLE=", value))
+        .value();
+  };
+  for (const char* on : {"1", "True", "ON", "yes\r", "\"true\"", " ' 1 ' "}) {
+    EXPECT_EQ(switches(on).determinism, Determinism::kRepeatable) << on;
+    EXPECT_TRUE(switches(on).entry_log) << on;
+  }
+  for (const char* off : {"0", "FALSE", "Off", "'no'"}) {
+    EXPECT_EQ(switches(off).determinism, Determinism::kOff) << off;
+    EXPECT_FALSE(switches(off).entry_log) << off;
+  }
+  const Settings settings =
+      SettingsOf(
+          "HCCLX_HEARTBEAT_TIMEOUT=off|HCCL_EXEC_TIMEOUT=.5|HCCLX_EMULATE=ascend910b3|"
+          "HCCL_SOCKET_FAMILY=ipv6|HCCL_HOST_SOCKET_PORT_RANGE=\"5 - 6, 9\"|"
+          "HCCL_ALGO='Level0:Ring'|HCCL_WHITELIST_DISABLE=true")
+          .value();
+  EXPECT_EQ(settings.heartbeat_timeout, kForever);
+  EXPECT_EQ(settings.exec_timeout, milliseconds(500));
+  EXPECT_EQ(settings.emulate, Chip::kAscend910B);
+  EXPECT_TRUE(settings.ipv6);
+  EXPECT_EQ(absl::StrJoin(settings.listen_ports, ","), "5,6,9");
+  EXPECT_TRUE(settings.algo.reduce == (Families{Family::kRing, Family::kAuto}));
+  const Environment environment("HCCLX_TRACE=0");
+  EXPECT_EQ(ReadTraceSettings().value().directory, "");
+}
+
 TEST(Settings, ABadValueIsNamed) {
   for (const std::string item : {"HCCL_CONNECT_TIMEOUT=0",
                                  "HCCL_CONNECT_TIMEOUT=7201",
@@ -73,14 +102,14 @@ TEST(Settings, ABadValueIsNamed) {
                                  "HCCL_EXEC_TIMEOUT=1.234",
                                  "HCCL_EXEC_TIMEOUT=2147483648",
                                  "HCCL_BUFFSIZE=0",
-                                 "HCCL_DETERMINISTIC=1",
+                                 "HCCL_DETERMINISTIC=3",
                                  "HCCL_IF_IP=node",
                                  "HCCL_SOCKET_IFNAME=a,,b",
                                  "HCCL_SOCKET_FAMILY=6",
                                  "HCCL_IF_BASE_PORT=80",
                                  "HCCL_HOST_SOCKET_PORT_RANGE=5-9,7",
                                  "HCCL_HOST_SOCKET_PORT_RANGE=9-5",
-                                 "HCCL_ENTRY_LOG_ENABLE=yes",
+                                 "HCCL_ENTRY_LOG_ENABLE=always",
                                  "HCCL_DFS_CONFIG=off",
                                  "HCCLX_TRANSPORT=rdma",
                                  "HCCLX_EMULATE=Ascend310",
@@ -121,7 +150,7 @@ TEST(AlgoChoice, EachAlgorithmCanBeNamed) {
 TEST(AlgoChoice, AFaultIsExplained) {
   constexpr std::pair<const char*, const char*> kFaults[] = {
       {"ring", "such as level0:ring"},
-      {"level0:Ring", "\"Ring\" is not an algorithm"},
+      {"level0:rings", "\"rings\" is not an algorithm"},
       {"exact:fullmesh", "use one of mesh, mesh-one-shot"},
       {"level4:ring", "\"level4\" is not a level"},
       {"level0:ring;level0:NA", "level0 is given twice"},
@@ -136,6 +165,7 @@ TEST(AlgoChoice, AFaultIsExplained) {
 // The grammar again, for the words that the fuzzer can make, and apart from the parser.
 bool IsGrammatical(std::string text) {
   std::erase_if(text, absl::ascii_isspace);
+  absl::AsciiStrToLower(&text);
   const auto skip = [&](std::initializer_list<std::string> words) {
     const auto* found = std::ranges::find_if(words, [&](auto& w) { return text.starts_with(w); });
     if (found != words.end()) text.erase(0, found->size());
@@ -146,7 +176,7 @@ bool IsGrammatical(std::string text) {
     do {
       const std::string level = skip({"level0:", "level1:", "level2:", "level3:"});
       if (level.empty() || ++uses[level] > 1) return false;
-      if (skip({"ring", "NA", "NB", "NHR_V1", "NHR"}).empty()) return false;
+      if (skip({"ring", "na", "nb", "nhr_v1", "nhr"}).empty()) return false;
     } while (!skip({";"}).empty());
     return true;
   };

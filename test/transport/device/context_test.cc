@@ -76,8 +76,8 @@ RUNTIME_TEST(Init, ErrorTextIsPerThreadUnlessShared) {
 
 RUNTIME_TEST(Devices, VisibleListIsReadUpToItsFirstBadItem) {
   uint32_t count = 0;
-  const std::pair<const char*, uint32_t> lists[] = {
-      {"1, 2", 1}, {"0,3,8,9", 2}, {"2,x,3", 1}, {"4,5,7", 3}};
+  const std::pair<const char*, uint32_t> lists[] = {{"", 8},        {"1, 2,", 2}, {"'0-3, 6'\r", 5},
+                                                    {"0,3,8,9", 2}, {"2,x,3", 1}, {"4,5,7", 3}};
   for (const char* list : {"3,1", "2,2", "8", "-1"}) {
     setenv("ASCEND_RT_VISIBLE_DEVICES", list, 1);
     Gives(207004, aclrtGetDeviceCount(&count), list);
@@ -95,8 +95,12 @@ RUNTIME_TEST(Devices, VisibleListIsReadUpToItsFirstBadItem) {
 
 RUNTIME_TEST(Devices, DescribeThemselves) {
   EXPECT_STREQ(aclrtGetSocName(), OnCards() ? "hcclx-cuda" : "hcclx-host");
-  setenv("HCCLX_EMULATE", "Ascend950", 1);
-  EXPECT_STREQ(aclrtGetSocName(), "Ascend950");
+  for (const char* name : {"Ascend950", "Ascend910_9391", "Ascend910B4-1"}) {
+    setenv("HCCLX_EMULATE", name, 1);
+    EXPECT_STREQ(aclrtGetSocName(), name);
+  }
+  setenv("HCCLX_EMULATE", "910b3", 1);
+  EXPECT_STREQ(aclrtGetSocName(), "Ascend910B3");
   aclrtRunMode mode = ACL_DEVICE;
   Ok(aclrtGetRunMode(&mode));
   EXPECT_EQ(mode, ACL_HOST);
