@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/lifetime.h"
+#include "hcomm/api/error_report.h"
 
 namespace hcclx {
 namespace {
@@ -26,6 +27,15 @@ struct SharedError {
 
 void RememberError(const char* function, const absl::Status& status) {
   SetRecentError(absl::StrCat(function, ": ", status.message()));
+}
+
+void OnError(const char* function, const absl::Status& status) noexcept {
+  try {
+    RememberError(function, status);
+    ReportError(function, status);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // With no memory for the text, the caller still gets the code.
+  }
 }
 
 const char* TakeRecentError() {

@@ -21,6 +21,9 @@ std::string PeekRecentError();
 // While `shared`, all threads have one text between them.
 void ShareRecentError(bool shared);
 
+// Remembers and reports the error that `function` is about to return.
+[[gnu::cold]] void OnError(const char* function, const absl::Status& status) noexcept;
+
 absl::Status FromException(const std::exception& exception);
 
 template <typename Body>
@@ -28,11 +31,11 @@ absl::Status Guarded(const char* function, Body& body) {
   try {
     absl::Status status = body();
     if (!status.ok()) [[unlikely]]
-      RememberError(function, status);
+      OnError(function, status);
     return status;
   } catch (const std::exception& exception) {
     absl::Status status = FromException(exception);
-    RememberError(function, status);
+    OnError(function, status);
     return status;
   }
 }

@@ -98,6 +98,16 @@ def test_the_first_failure_is_named_and_the_rest_are_stopped(start):
     assert "exited with status 7; it was the first to fail" in errors
 
 
+@pytest.mark.parametrize("absence", ["exit 0", "exec sleep 600"])
+def test_the_rank_that_never_came_is_named(start, build_dir, absence):
+    script = f'[ $RANK = 1 ] && {absence}; exec "$1" env'
+    process = start("-n 2", script, build_dir / "bin/startup_rank", env={"HCCL_CONNECT_TIMEOUT": 1})
+    _, errors = finish(process, 9)
+    assert "error: HcclxCommInitFromEnv: rank 1 did not arrive" in errors
+    assert "hcclx: start-up failed: rank 1 did not arrive" in errors
+    assert "first to fail" not in errors and "because rank 0" not in errors
+
+
 def test_keep_going_lets_the_others_finish(start):
     script = "[ $RANK = 1 ] && kill -KILL $$; read line; echo $line"
     process = start("-n 2 --keep-going", script, stdin=subprocess.PIPE)

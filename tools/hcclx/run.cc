@@ -86,19 +86,13 @@ absl::StatusOr<std::string> MakeLocalTable(const RunOptions& options,
   return MakeRankTable(hosts, port);
 }
 
-// Returns the file, which is alone in a new private folder.
-absl::StatusOr<std::filesystem::path> SaveTable(const std::string& text) {
+absl::StatusOr<std::filesystem::path> MakePrivateFolder() {
   const Variable parent("TMPDIR");
   std::string folder = absl::StrCat(parent ? parent.text() : "/tmp", "/hcclx-XXXXXX");
   if (mkdtemp(folder.data()) == nullptr) {
     return SystemError(absl::StrCat("cannot make ", Printable(folder), " (see TMPDIR)"));
   }
-  std::filesystem::path path = std::filesystem::absolute(folder) / "rank_table.json";
-  if (absl::Status written = WriteFile(path, text); !written.ok()) {
-    std::filesystem::remove_all(folder);
-    return written;
-  }
-  return path;
+  return std::filesystem::absolute(folder);
 }
 
 absl::Status NoSuchServer(const RankTable& table, absl::string_view problem) {
@@ -237,15 +231,25 @@ absl::StatusOr<int> Run(const RunOptions& options) {
           .keep_going = options.keep_going,
           .kill_after = std::chrono::duration_cast<Duration>(
               std::chrono::duration<double>(options.kill_after))};
+  const absl::StatusOr<std::filesystem::path> scratch = MakePrivateFolder();
+  if (scratch.ok()) job.scratch = *scratch;  // Only a new job cannot do without.
   if (new_job) {
-    HCCLX_ASSIGN_OR_RETURN(const std::filesystem::path path, SaveTable(text));
-    job.scratch = path.parent_path();
+    HCCLX_RETURN_IF_ERROR(scratch.status());
+    const std::filesystem::path path = job.scratch / "rank_table.json";
+    if (absl::Status written = WriteFile(path, text); !written.ok()) {
+      std::filesystem::remove_all(job.scratch);
+      return written;
+    }
     variables["RANK_TABLE_FILE"] = path;
     variables["HCCLX_ROOT_ADDR"] = "";  // It is another job's.
   } else {
     variables["RANK_TABLE_FILE"] = std::filesystem::absolute(options.rank_table);
   }
-  for (const uint32_t rank : ranks) job.processes.push_back(ProcessOf(table, rank, variables));
+  for (const uint32_t rank : ranks) {
+    RankProcess& process = job.processes.emplace_back(ProcessOf(table, rank, variables));
+    if (scratch.ok()) process.startup_error_file = job.scratch / absl::StrCat("error-", rank);
+    process.variables["HCCLX_STARTUP_ERROR_FILE"] = process.startup_error_file;
+  }
   if (options.pin) Pin(job.processes);
   return Supervise(job);
 }

@@ -13,6 +13,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <fstream>
 #include <optional>
 #include <set>
 
@@ -145,7 +146,7 @@ class Keeper {
     int cause = 0;
     const bool failed = read(report[0], &cause, sizeof(cause)) > 0;
     close(report[0]);
-    running_[child] = job_.processes[index].rank;
+    running_[child] = &job_.processes[index];
     errno = cause;
     return failed ? SystemError(absl::StrCat("cannot run ", Quoted(job_.command.front())))
                   : absl::OkStatus();
@@ -195,7 +196,8 @@ class Keeper {
     pid_t child = 0;
     while ((child = waitpid(which, &wait_status, WNOHANG)) > 0) {
       const auto rank = running_.extract(child);
-      if (rank && wait_status != 0 && !terminating_) NoteFailure(rank.mapped(), child, wait_status);
+      if (rank && wait_status != 0 && !terminating_)
+        NoteFailure(*rank.mapped(), child, wait_status);
     }
     if (which == -1) has_children_ = child == 0;
     if (running_.empty()) {
@@ -205,16 +207,22 @@ class Keeper {
     }
   }
 
-  void NoteFailure(uint32_t rank, pid_t pid, int wait_status) {
+  void NoteFailure(const RankProcess& process, pid_t pid, int wait_status) {
     if (status_ && !job_.keep_going) return;
     const std::string failure = absl::StrCat(
-        "rank ", rank, " (pid ", pid, ") ",
+        "rank ", process.rank, " (pid ", pid, ") ",
         WIFEXITED(wait_status) ? absl::StrCat("exited with status ", WEXITSTATUS(wait_status))
                                : absl::StrCat("was killed by ", SignalName(WTERMSIG(wait_status))));
-    Say(failure, status_ ? "" : "; it was the first to fail");
-    if (status_) return;
+    if (status_) return Say(failure);
     status_ = ExitStatusOf(wait_status);
-    first_failure_ = failure;
+    if (std::string cause; std::getline(std::ifstream(process.startup_error_file), cause)) {
+      Say("start-up failed: ", cause);
+      Say(failure, " after it reported that");
+      first_failure_ = "start-up failed";
+    } else {
+      Say(failure, "; it was the first to fail");
+      first_failure_ = failure;
+    }
     if (!job_.keep_going) terminate_at_ = After(kDiagnosisTime);
   }
 
@@ -232,7 +240,7 @@ class Keeper {
 
   const Job& job_;
   sigset_t ranks_mask_;
-  std::map<pid_t, uint32_t> running_;
+  std::map<pid_t, const RankProcess*> running_;
   bool has_children_ = true;
   bool terminating_ = false;
   std::optional<int> status_;

@@ -16,6 +16,8 @@ struct RankProcess {
   uint32_t rank = 0;
   std::map<std::string, std::string> variables;  // An empty value unsets one.
   std::vector<int> cpus;                         // Empty: any.
+  // Where the library writes why its start-up failed, if another rank is the cause.
+  std::filesystem::path startup_error_file;
 };
 
 struct Job {
