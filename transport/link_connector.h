@@ -1,10 +1,24 @@
-// Gives the two ends of a link their socket, on the service thread: the lower rank dials, and the
-// higher one accepts.
+// Connects a rank's data links on its service thread, so that either end can open a link while the
+// other's program does something else.
+//
+// The end that needs a link first dials. For shared memory it sends the size and its arena, and the
+// other end answers with its own arena and the link's memory. A link is in one of these states:
+//
+//   unknown -> dialing -> done      this end asked, and the peer agreed or failed
+//   unknown -> accepting -> done    the peer asked
+//   dialing -> accepting -> done    both asked, and this end has the higher rank
+//
+// Any other request is answered "crossed", and its sender waits for the one that is on its way. So
+// both ends keep the same connection. An end leaves "unknown" before it answers, so it never dials
+// a peer that has opened the link, sent and gone. Threads of one process skip the sockets.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <tuple>
 
@@ -14,6 +28,8 @@
 namespace hcclx {
 
 class Gpu;
+class Mapping;
+class PeerArena;
 
 // Where a rank of the job is.
 struct Endpoint {
@@ -33,24 +49,54 @@ struct LinkSpec {
   size_t slot_bytes;   // The largest payload.
   Gpu* gpu = nullptr;  // If set, payloads are in memory that this card works on.
 
+  // True at exactly one end, which is not always the one that dials.
   bool dials() const { return self.rank < peer.rank; }
+};
+
+// What one end of a link gets: a TCP socket, or the rest.
+struct LinkResources {
+  Fd socket;
+  size_t shared_bytes = 0;
+  std::shared_ptr<Mapping> memory;
+  std::shared_ptr<PeerArena> peer_arena;  // Null between threads.
+  int peer_pid = 0;
 };
 
 class LinkConnector {
  public:
-  LinkConnector(Reactor& reactor, const Secret& secret) : reactor_(reactor), secret_(secret) {}
+  // Called on the service thread when this rank lacks the descriptors or the memory for a link.
+  using OnExhausted = std::function<void(uint64_t communicator, const absl::Status&)>;
 
-  // The socket once it is there, and an empty Fd before.
-  absl::StatusOr<Fd> Poll(const LinkSpec& spec, const Address& address);
-  void Add(const Hello& hello, absl::StatusOr<Fd> socket);
+  LinkConnector(Reactor& reactor, const Endpoint& self, const Secret& secret,
+                OnExhausted on_exhausted);
+  ~LinkConnector();
+
+  // Starts to connect, and gives the result once. With no `shared_bytes` the link is over TCP.
+  absl::StatusOr<std::optional<LinkResources>> Poll(const LinkSpec& spec, size_t shared_bytes);
+  // Takes a peer's call, on the service thread.
+  void Accept(const Hello& hello, const Endpoint& peer, Fd socket);
   // Closes what a communicator never claimed.
   void Forget(uint64_t communicator);
 
  private:
+  enum class State : uint8_t { kDialing, kAccepting, kDone };
+  struct Entry {
+    State state;
+    absl::StatusOr<std::optional<LinkResources>> result = std::nullopt;
+  };
+  using Key = std::tuple<uint64_t, uint64_t, uint16_t>;  // Communicator, peer and lane.
+  struct Protocol;
+
+  absl::Status MeetThread(const LinkSpec& spec, size_t shared_bytes);
+  // Does nothing if the link has left `state`.
+  void Finish(const Key& key, State state, absl::StatusOr<LinkResources> result);
+
   Reactor& reactor_;
+  const Endpoint& self_;
   const Secret secret_;
+  const OnExhausted on_exhausted_;
   std::mutex mutex_;
-  std::map<std::tuple<uint64_t, uint64_t, uint16_t>, absl::StatusOr<Fd>> sockets_;
+  std::map<Key, Entry> links_;
 };
 
 }  // namespace hcclx

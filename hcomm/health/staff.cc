@@ -18,7 +18,8 @@ Staff::Staff(Seat seat, const Settings& settings, const std::vector<Fault>& faul
     : roster(std::move(seat.roster)),
       heartbeat_timeout(settings.heartbeat_timeout),
       saboteur(faults, roster.rank, [this] { reactor.Post([this] { exchange.Mute(); }); }),
-      link_connector(reactor, roster.secret),
+      link_connector(reactor, roster.self().endpoint, roster.secret,
+                     std::bind_front(&Staff::Fail, this)),
       shelf(roster.self().device),
       exchange(reactor, roster,
                {.on_note = [this](uint32_t from, const wire::Note& note) { Dispatch(from, note); },
@@ -61,6 +62,16 @@ void Staff::AwaitFlush(Deadline deadline, const std::shared_ptr<std::promise<voi
   reactor.After(1ms, [this, deadline, done] { AwaitFlush(deadline, done); });
 }
 
+void Staff::Fail(uint64_t communicator, const absl::Status& cause) {
+  const Member& self = roster.self();
+  wire::Verdict verdict;
+  verdict.set_communicator(communicator);
+  verdict.set_code(HcclCodeOf(cause));
+  verdict.set_text(
+      absl::StrCat(Describe(roster.rank, self.host_name, self.pid), " ", cause.message()));
+  ring.Learn(verdict);
+}
+
 void Staff::Admit(const Hello& hello, Fd socket) {
   if (hello.purpose == Hello::kStatus) {
     status_clients_.push_back(FramedConnection::Adopt(
@@ -77,7 +88,9 @@ void Staff::Admit(const Hello& hello, Fd socket) {
     exchange.Adopt(hello.from, std::move(socket));
   } else if (hello.purpose < Hello::kControl) {
     const Book* book = shelf.Find(hello.communicator);
-    if (book == nullptr || !book->closed()) link_connector.Add(hello, std::move(socket));
+    if (book == nullptr || !book->closed()) {
+      link_connector.Accept(hello, roster.members[hello.from].endpoint, std::move(socket));
+    }
   }
 }
 

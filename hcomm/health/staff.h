@@ -40,6 +40,8 @@ class Staff {
   Shrinker shrinker;
 
  private:
+  // Fails a communicator on all its ranks. The text of `cause` follows this rank's name.
+  void Fail(uint64_t communicator, const absl::Status& cause);
   void Admit(const Hello& hello, Fd socket);
   void Dispatch(uint32_t from, const wire::Note& note);
   void ServeStatus(FramedConnection& client, const std::string& frame);

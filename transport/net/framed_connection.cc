@@ -20,8 +20,9 @@ struct FramedConnection::Loops {
       if (!self) co_return;
       if (error) {
         const bool closed = error == asio::error::eof || error == asio::error::connection_reset;
-        co_return Close(
-            *self, closed ? absl::OkStatus() : SystemError("the connection broke", error.value()));
+        co_return Close(*self,
+                        closed ? absl::OkStatus()
+                               : Error(HCCL_E_NETWORK, "the connection broke: ", error.message()));
       }
       self->handlers_.on_frame(*self, frame);
     }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
@@ -35,6 +36,7 @@ absl::StatusOr<Fd> NewSocket(const Address& address, AnyEndpoint& endpoint) {
   }
   if (error) return Error(HCCL_E_TCP_CONNECT, '"' + address.ip, "\" is not an IP address");
   Fd fd(socket(endpoint.protocol().family(), SOCK_STREAM | kSocketFlags, 0));
+  if (!fd && errno == EAFNOSUPPORT) return Error(HCCL_E_UNAVAIL, "this host has no IPv6");
   if (!fd) return SystemError("cannot create a socket");
   if (local) return fd;
   // On callers too, whose ports a later job may want to listen on. Accepted sockets inherit these.
@@ -51,6 +53,18 @@ Address AddressOf(const Fd& socket, decltype(getsockname) get) {
   if (endpoint.data()->sa_family == AF_UNIX) return {};
   return {.ip = endpoint.address().to_string(), .port = endpoint.port()};
 }
+
+// A message with room for two descriptors.
+struct FileMessage {
+  FileMessage(void* data, size_t bytes) : part{data, bytes} {}
+
+  iovec part;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+  msghdr header = {.msg_iov = &part,
+                   .msg_iovlen = 1,
+                   .msg_control = control.data(),
+                   .msg_controllen = control.size()};
+};
 
 }  // namespace
 
@@ -112,6 +126,36 @@ ucred PeerCredentials(const Fd& socket) {
 }
 
 bool PeerIsThisUser(const Fd& socket) { return PeerCredentials(socket).uid == geteuid(); }
+
+bool SendWithFiles(const Fd& socket, const void* data, size_t bytes, std::span<const int> files) {
+  FileMessage message(const_cast<void*>(data), bytes);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_len = CMSG_LEN(files.size_bytes());
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::ranges::copy(std::as_bytes(files), reinterpret_cast<std::byte*>(CMSG_DATA(rights)));
+  if (files.empty()) message.header.msg_controllen = 0;
+  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) >= 0;
+}
+
+ssize_t ReceiveWithFiles(const Fd& socket, void* data, size_t bytes, std::vector<Fd>& files) {
+  FileMessage message(data, bytes);
+  const StdioGuard guard;
+  const ssize_t got = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+  if (got <= 0) return got;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
+    std::vector<int> numbers((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::memcpy(numbers.data(), CMSG_DATA(rights), numbers.size() * sizeof(int));
+    for (const int number : numbers) files.emplace_back(number);
+  }
+  if ((message.header.msg_flags & MSG_CTRUNC) == 0) return got;
+  errno = EMFILE;
+  return -1;
+}
+
+bool IsLocalFault(const absl::Status& status) {
+  return HcclCodeOf(status) == HCCL_E_SYSCALL || HcclCodeOf(status) == HCCL_E_OOM;
+}
 
 bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 

@@ -63,6 +63,15 @@ std::string PeerIpOf(const Fd& socket);
 bool PeerIsThisUser(const Fd& socket);
 ucred PeerCredentials(const Fd& socket);
 
+// Sends a short message whole, with up to two descriptors. False, with errno set, if it cannot.
+bool SendWithFiles(const Fd& socket, const void* data, size_t bytes, std::span<const int> files);
+// As recv. Fails with EMFILE if there was no room for the descriptors.
+ssize_t ReceiveWithFiles(const Fd& socket, void* data, size_t bytes, std::vector<Fd>& files);
+
+// Whether a socket or a link failed for lack of this process's descriptors or memory, and not
+// because of the peer or the network.
+bool IsLocalFault(const absl::Status& status);
+
 // True after a call that only has to be repeated later.
 bool WouldBlock();
 

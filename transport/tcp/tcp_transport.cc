@@ -56,8 +56,8 @@ class TcpLink final : public Link {
 
   bool Open() override {
     if (socket_ || failed()) return static_cast<bool>(socket_);
-    absl::StatusOr<Fd> socket = connector_.Poll(spec_, spec_.peer.network);
-    if (Check(socket.status())) socket_ = *std::move(socket);
+    auto link = connector_.Poll(spec_, /*shared_bytes=*/0);
+    if (Check(link.status()) && *link) socket_ = std::move((*link)->socket);
     return static_cast<bool>(socket_);
   }
 

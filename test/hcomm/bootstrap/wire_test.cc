@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/hash.h"
 #include "hcomm/bootstrap/identity.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
@@ -188,10 +189,17 @@ TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
   const Endpoint self = {.rank = 1};
   const Endpoint peer = {.rank = 0};
   std::mt19937 random(1);
+  const Fd listener = Listen({.ip = "127.0.0.1"}).value();
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof(storage);
+  ASSERT_EQ(getsockname(listener.get(), address, &length), 0);
+  Reactor reactor;
+  LinkConnector connector(reactor, self, {}, {});
+  const std::jthread service([&] { reactor.Run(); });
+  const absl::Cleanup stop = [&] { reactor.Stop(); };
   int delivered = 0;
   for (int round = 0; round < 2000; ++round) {
-    std::array<int, 2> ends{};
-    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
     std::vector<std::byte> into(random() % 2 == 0 ? random() % 8 : kSlot - 8 + random() % 16);
     const std::string header =
         BytesOf(kMagic) + BytesOf<uint32_t>(into.size()) + BytesOf(Signature());
@@ -200,13 +208,17 @@ TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
       stream += random() % 2 == 0 ? header : Spoil(header, random);
       stream.append(into.size(), 'x');
     }
-    Send(Fd(ends[0]), stream);
-    Reactor reactor;
-    LinkConnector connector(reactor, {});
-    connector.Add({}, Fd(ends[1]));
+    Fd caller(socket(AF_INET, SOCK_STREAM, 0));
+    ASSERT_EQ(connect(caller.get(), address, length), 0);
+    AwaitInput(listener);
+    reactor.Post([&] { connector.Accept({}, peer, Accept(listener)); });
+    Receive(caller, 1);
+    Send(std::exchange(caller, Fd()), stream);
     const auto link = TcpTransport().Connect(connector, {self, peer, 0, 0, kSlot});
-    ASSERT_TRUE(link->Open());
-    for (int turn = 0; turn < 100 && link->failure().ok(); ++turn) {
+    while (!link->Open()) std::this_thread::yield();
+    connector.Forget(0);
+    for (const Deadline end = After(std::chrono::milliseconds(kPatienceMs));
+         link->failure().ok() && Clock::now() < end;) {
       const Message* message = link->Peek({}, into);
       if (message == nullptr) continue;
       ASSERT_LE(message->bytes, kSlot);

@@ -132,16 +132,18 @@ def test_another_user_sees_nothing(job, network, status, hcclx):
 
 def test_a_data_connection_that_stops_moving(job, network, status):
     def ports():
-        rows = Path(f"/proc/{hosts[0].pid}/net/tcp").read_text().splitlines()[1:]
-        return {int(row.split()[1].split(":")[1], 16) for row in rows}
+        """The two of each established connection."""
+        rows = map(str.split, Path(f"/proc/{hosts[0].pid}/net/tcp").read_text().splitlines())
+        return {(int(row[1][-4:], 16), int(row[2][-4:], 16)) for row in rows if row[3] == "01"}
 
     hosts = network(2)
     ranks = job(hosts, HCCLX_HEARTBEAT_TIMEOUT=3)
     ranks.succeed("hostbarrier")
     control = ports()
     ranks.succeed("allreduce")
-    (data,) = ports() - control
-    hosts[0].shell(f"ip rule add ipproto tcp sport {data} blackhole")
+    # If both ends dialled, the connection that lost may not have closed yet.
+    for ours, theirs in ports() - control:
+        hosts[0].shell(f"ip rule add ipproto tcp sport {ours} dport {theirs} blackhole")
     ranks.tell("allreduce times=2")
     text = eventually(lambda: status(hosts[0]), "makes no progress")
     assert "tcp link between rank 0" in text

@@ -227,10 +227,44 @@ TEST_P(LinkContract, WhatHasSettledOutlivesItsSender) {
       [&] { return b_->Peek({}, {}) == nullptr && (SharesMemory() || !b_->failure().ok()); }));
 }
 
+TEST_P(LinkContract, EitherEndOpensAloneAndWhatItSentOutlivesIt) {
+  for (const int sender : {0, 1}) {
+    const uint64_t communicator = 2 + sender;
+    std::unique_ptr<Link> link = Connect(sender, communicator);
+    ASSERT_TRUE(Eventually([&] { return link->Open(); }));
+    // A card's staging memory is the sender's, so such a send settles only once it is received.
+    if (GetParam().gpu != nullptr && SharesMemory()) continue;
+    ASSERT_TRUE(link->Send(SignatureOf(2), Payload(2, 50), {}));
+    ASSERT_TRUE(Eventually([&] { return link->Settle(link->Mark()); }));
+    link.reset();
+    connectors_[sender]->Forget(communicator);
+
+    link = Connect(1 - sender, communicator);
+    ASSERT_TRUE(Eventually([&] { return link->Open(); }));
+    EXPECT_TRUE(Eventually([&] { return TryReceive(*link, 2, 50); }));
+  }
+}
+
+TEST_P(LinkContract, EndsThatAskAtOnceKeepOneConnection) {
+  std::mt19937 random(1);
+  for (uint64_t communicator = 2; communicator < 200; ++communicator) {
+    const int first = communicator % 2;
+    const std::unique_ptr<Link> ends[] = {Connect(first, communicator),
+                                          Connect(1 - first, communicator)};
+    ends[0]->Open();
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 2 * (random() % 500)));
+    ASSERT_TRUE(Open(*ends[1], *ends[0]));
+    for (const int from : {0, 1}) {
+      ASSERT_TRUE(TrySend(*ends[from], communicator, 20));
+      ASSERT_TRUE(Receive(*ends[from], *ends[1 - from], communicator, 20));
+    }
+  }
+}
+
 TEST_P(LinkContract, CommunicatorsAndLanesDoNotMix) {
   const std::unique_ptr<Link> late[] = {Connect(0, 1, 1), Connect(0, 2, 0)};
   const std::unique_ptr<Link> early[] = {Connect(1, 1, 1), Connect(1, 2, 0)};
-  for (const auto& link : early) EXPECT_FALSE(link->Open());
+  for (const auto& link : early) link->Open();
   late[0]->Open();
   ASSERT_TRUE(Open(*early[1], *late[1]));
   ASSERT_TRUE(Open(*early[0], *late[0]));

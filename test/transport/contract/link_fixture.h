@@ -92,11 +92,19 @@ inline std::string NameOfBackend(const testing::TestParamInfo<Backend>& info) {
 class LinkContract : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
-    ends_[1].local = {.local_name = absl::StrCat("hcclx-link-contract-", getpid())};
-    acceptor_.Serve(Listen(ends_[1].local).value());
-    Fd listener = Listen({.ip = "127.0.0.1"}).value();
-    ends_[1].network = LocalAddressOf(listener);
-    acceptor_.Serve(std::move(listener));
+    for (const int end : {0, 1}) {
+      acceptors_[end].emplace(reactor_, AccessPolicy{kSecret},
+                              [this, end](const Hello& hello, Fd socket) {
+                                connectors_[end]->Accept(hello, ends_[1 - end], std::move(socket));
+                              });
+      ends_[end].local = {.local_name = absl::StrCat("hcclx-link-contract-", getpid(), "-", end)};
+      acceptors_[end]->Serve(Listen(ends_[end].local).value());
+      Fd listener = Listen({.ip = "127.0.0.1"}).value();
+      ends_[end].network = LocalAddressOf(listener);
+      acceptors_[end]->Serve(std::move(listener));
+      connectors_[end].emplace(reactor_, ends_[end], kSecret,
+                               [](uint64_t, const absl::Status& cause) { ADD_FAILURE() << cause; });
+    }
     thread_ = std::thread([this] { reactor_.Run(); });
     a_ = Connect(0);
     b_ = Connect(1);
@@ -112,7 +120,8 @@ class LinkContract : public testing::TestWithParam<Backend> {
 
   std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t lane = 0) {
     return GetParam().transport->Connect(
-        connector_, {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes, GetParam().gpu});
+        *connectors_[end],
+        {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes, GetParam().gpu});
   }
 
   static bool Open(Link& first, Link& second) {
@@ -155,10 +164,8 @@ class LinkContract : public testing::TestWithParam<Backend> {
   Endpoint ends_[2] = {{.rank = 2, .process = 1},
                        {.rank = 5, .process = GetParam().one_process ? 1U : 2U}};
   Reactor reactor_;
-  LinkConnector connector_{reactor_, kSecret};
-  Acceptor acceptor_{reactor_, {kSecret}, [this](const Hello& hello, Fd socket) {
-                       connector_.Add(hello, std::move(socket));
-                     }};
+  std::optional<LinkConnector> connectors_[2];
+  std::optional<Acceptor> acceptors_[2];
   std::thread thread_;
   std::vector<void*> allocations_;
   std::unique_ptr<Link> a_;
