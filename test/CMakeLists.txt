@@ -4,7 +4,8 @@ add_compile_options(-O0)
 hcclx_precompile(hcclx_test_pch <gtest/gtest.h> <random>)
 target_link_libraries(hcclx_test_pch PRIVATE GTest::gtest)
 
-add_custom_target(ctest_programs)
+# What CI runs under the sanitizers: the programs of ctest, and those of the fault tests.
+add_custom_target(sanitized_programs)
 
 # hcclx_test(NAME SOURCES ... LIBRARIES ...) builds one GoogleTest program. Tests of internals link
 # hcclx_core; tests of the C interface link hcomm. None links both: that would be two runtimes.
@@ -14,7 +15,7 @@ function(hcclx_test name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_precompile_headers(${name} REUSE_FROM hcclx_test_pch)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main Threads::Threads)
-  add_dependencies(ctest_programs ${name})
+  add_dependencies(sanitized_programs ${name})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT HCCL_SOCKET_IFNAME=lo TIMEOUT 900)
 endfunction()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -33,6 +34,35 @@ def build_dir(source_dir):
     path = Path(os.environ.get("HCCLX_BUILD_DIR", source_dir / "build")).resolve()
     assert path.is_dir(), f"{path} does not exist: build first, or set HCCLX_BUILD_DIR"
     return path
+
+
+@pytest.fixture(scope="session")
+def sanitized(build_dir):
+    cache = build_dir / "CMakeCache.txt"
+    return cache.exists() and "HCCLX_SANITIZE:STRING=\n" not in cache.read_text()
+
+
+@pytest.fixture
+def unsanitized(sanitized):
+    if sanitized:
+        pytest.skip("measures memory or CPU time, which a sanitizer adds to")
+
+
+@pytest.fixture(autouse=True)
+def sanitizer_reports(tmp_path_factory, monkeypatch):
+    """A report in any process fails the test, whatever became of its stderr and exit status."""
+    folder = tmp_path_factory.mktemp("sanitizer")
+    # Beside ASan, GCC's UBSan writes only to stderr. So it aborts, and ASan reports that.
+    for tool, option in [
+        ("ASAN", "handle_abort=1"),
+        ("UBSAN", "abort_on_error=1"),
+        ("TSAN", "halt_on_error=1"),
+    ]:
+        options = f"{os.environ.get(f'{tool}_OPTIONS', '')}:{option}:log_path={folder}/report"
+        monkeypatch.setenv(f"{tool}_OPTIONS", options)
+    yield
+    reports = "".join(path.read_text(errors="replace") for path in folder.iterdir())
+    assert not re.search(r"(ERROR|WARNING|FATAL): \w+Sanitizer|runtime error:", reports), reports
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ add_executable(mixer ${here}/blame.cc ${here}/buffer.cc ${here}/job.cc ${here}/m
   ${here}/operands.cc ${here}/rank.cc ${here}/scenario.cc)
 target_include_directories(mixer PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(mixer PRIVATE hcclx_test_support)
-add_dependencies(ctest_programs mixer)
+add_dependencies(sanitized_programs mixer)
 
 # Any twenty seeds in a row have every kind of fault.
 if(HCCLX_SANITIZE)

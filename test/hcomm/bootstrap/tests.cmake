@@ -6,3 +6,4 @@ target_compile_definitions(bootstrap_test PRIVATE TABLES="${here}/tables")
 # The Python tests here start this.
 add_executable(startup_rank ${here}/rank.c)
 target_link_libraries(startup_rank PRIVATE hcomm Threads::Threads)
+add_dependencies(sanitized_programs startup_rank)

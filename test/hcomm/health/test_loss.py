@@ -37,11 +37,11 @@ def test_a_death_before_any_link_exists(job, transport):
     ranks.but(0).blame(ranks[0])
 
 
-def test_a_death_before_the_rank_has_spoken_to_anyone(puppets):
+def test_a_death_before_the_rank_has_spoken_to_anyone(puppets, sanitized):
     ranks = puppets(3)
     init = f"init size=3 rank={{}} info={ranks[0].run('rootinfo').text}"
     ranks[1].tell(init.format(1))
-    ranks[1].await_rest()
+    ranks[1].await_rest(sanitized)
     ranks[1].stop()
     for rank in (0, 2):
         ranks[rank].tell(init.format(rank))
@@ -212,7 +212,7 @@ def test_neither_a_slow_rank_nor_a_paused_job_counts_as_dead(job):
     ranks.succeed("error ms=300")
 
 
-def test_an_idle_job_is_quiet_whatever_its_size(job):
+def test_an_idle_job_is_quiet_whatever_its_size(job, unsanitized):
     ranks = job(16)
     ranks.succeed("error ms=200")
     before = sum(rank.cpu_seconds() for rank in ranks)

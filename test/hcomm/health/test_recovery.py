@@ -134,7 +134,7 @@ def test_barriers_on_another_stream_disturb_no_allreduce(job, transport):
     job(3).succeed("interleave times=500 count=300")
 
 
-def test_memory_does_not_grow_with_the_number_of_calls(job):
+def test_memory_does_not_grow_with_the_number_of_calls(job, unsanitized):
     ranks = job(2)
     ranks.succeed("mix times=1000 count=4")
     before = ranks[0].resident_bytes()
