@@ -24,8 +24,9 @@ void Require(int code) {
 }
 
 // Half are aclrtMalloc's, which has the most paths.
-Buffer::Buffer(size_t bytes, size_t alignment, uint64_t seed)
-    : kind_(Hash(seed, 0) % 3 == 0 ? Kind::kDevice : static_cast<Kind>(Hash(seed, 1) % 4)),
+Buffer::Buffer(size_t bytes, size_t alignment, uint64_t seed, bool on_device)
+    : kind_(on_device || Hash(seed, 0) % 3 == 0 ? Kind::kDevice
+                                                : static_cast<Kind>(Hash(seed, 1) % 4)),
       bytes_(bytes),
       offset_(GuardBytes(Hash(seed, 2), alignment)),
       expected_(std::max<size_t>(1, offset_ + bytes + GuardBytes(Hash(seed, 3), 1))) {

@@ -16,7 +16,7 @@ void Require(int code);
 // keeps a private copy of what all of that should hold.
 class Buffer {
  public:
-  Buffer(size_t bytes, size_t alignment, uint64_t seed);
+  Buffer(size_t bytes, size_t alignment, uint64_t seed, bool on_device);
   ~Buffer();
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;

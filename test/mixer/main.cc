@@ -18,23 +18,28 @@
 namespace hcclx::test::mixer {
 namespace {
 
-constexpr char kUsage[] =
-    "usage: mixer [--first SEED] [--count N] [--jobs N] [--verbose]\n"
-    "Runs N seeds (100) from SEED (0), --jobs (4) at a time. --verbose prints each seed's calls "
-    "and "
-    "log.\n";
+constexpr char kUsage[] = R"(usage: mixer [OPTION...]
+  --first SEED  The first seed (0)
+  --count N     The number of seeds (100)
+  --step N      From one seed to the next (1). With 20, all have the same kind of fault
+  --jobs N      Jobs at a time (4)
+  --verbose     Print each seed's calls and log
+)";
 
 struct Options {
   uint64_t first = 0;
   uint64_t count = 100;
+  uint64_t step = 1;
   uint64_t jobs = 4;
   bool verbose = false;
 };
 
 std::optional<Options> ParseOptions(const std::vector<std::string_view>& words) {
   Options options;
-  const std::map<std::string_view, uint64_t*> numbers = {
-      {"--first", &options.first}, {"--count", &options.count}, {"--jobs", &options.jobs}};
+  const std::map<std::string_view, uint64_t*> numbers = {{"--first", &options.first},
+                                                         {"--count", &options.count},
+                                                         {"--step", &options.step},
+                                                         {"--jobs", &options.jobs}};
   for (size_t at = 0; at < words.size(); ++at) {
     if (words[at] == "--verbose") {
       options.verbose = true;
@@ -60,6 +65,7 @@ pid_t Start(const Running& job) {
   const pid_t child = job.log < 0 ? -1 : fork();
   if (child != 0) return child;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  setpgid(0, 0);  // Or stopped ranks would get SIGHUP if the shell that started us left.
   dup2(job.log, STDERR_FILENO);
   _exit(RunJob(job.scenario) ? 0 : 1);
 }
@@ -103,7 +109,8 @@ int Run(const Options& options, std::string_view program) {
   uint64_t failures = 0;
   for (uint64_t started = 0; started < options.count || !running.empty();) {
     if (started < options.count && running.size() < options.jobs) {
-      Running job = {MakeScenario(options.first + started++), memfd_create("log", 0)};
+      Running job = {MakeScenario(options.first + options.step * started++),
+                     memfd_create("log", 0)};
       fcntl(job.log, F_SETFL, O_APPEND);
       const pid_t child = Start(job);
       if (child < 0) {

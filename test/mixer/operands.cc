@@ -30,7 +30,7 @@ Operands::Operands(const Scenario& scenario, const Call& call, uint32_t job_rank
     for (const Block& block : blocks) end = std::max(end, block.offset + block.count);
     // Even where a rank has no block, the buffer is as large as the operator's count says.
     return std::make_shared<Buffer>(std::max(end, call.count) * width_, call.reduces() ? width_ : 1,
-                                    Hash(seed_, salt));
+                                    Hash(seed_, salt), call.device_memory);
   };
   const bool gathers = call.op == Op::kAllGather || call.op == Op::kAllGatherV;
   const bool in_place = call.op == Op::kBroadcast || call.message() ||

@@ -4,13 +4,13 @@
 
 #include <csignal>
 #include <cstdio>
-#include <ctime>
 #include <list>
 #include <set>
 #include <stdexcept>
 
 #include "test/mixer/blame.h"
 #include "test/mixer/operands.h"
+#include "test/mixer/signal_timer.h"
 
 namespace hcclx::test::mixer {
 namespace {
@@ -42,9 +42,7 @@ class Rank {
     }
     refilled_.clear();
     for (aclrtStream stream : streams_) Require(aclrtDestroyStream(stream));
-    if (scenario_.signals() && rank_ == scenario_.culprit) {
-      usleep(scenario_.signal_after_us);  // So that the signal has come.
-    }
+    AwaitSignal();
     own_.stage = Stage::kFinished;
   }
 
@@ -87,7 +85,10 @@ class Rank {
     if (scenario_.signals() && index == scenario_.fault_round) {
       own_.stage = Stage::kAtFault;
       AwaitAll(Stage::kAtFault);
-      if (rank_ == scenario_.culprit) ScheduleSignal();
+      if (rank_ == scenario_.culprit) {
+        SignalAfterCpuTime(scenario_.fault == Fault::kKill ? SIGKILL : SIGSTOP,
+                           scenario_.signal_after_us);
+      }
     }
     const bool submitted = Issue(calls, Hash(scenario_.seed, rank_, index + 1) % 4 == 0);
 
@@ -186,19 +187,6 @@ class Rank {
   void AwaitAll(Stage stage) const {
     for (uint32_t rank = 0; rank < scenario_.ranks(); ++rank) {
       while (shared_.ranks[rank].stage < stage) usleep(stage == Stage::kAtFault ? 200 : 5000);
-    }
-  }
-
-  // A timer's signal arrives at an arbitrary instruction.
-  void ScheduleSignal() const {
-    sigevent event = {};
-    event.sigev_notify = SIGEV_SIGNAL;
-    event.sigev_signo = scenario_.fault == Fault::kKill ? SIGKILL : SIGSTOP;
-    const itimerspec when = {{}, {0, static_cast<int64_t>(scenario_.signal_after_us) * 1000}};
-    timer_t timer = {};
-    if (timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 ||
-        timer_settime(timer, 0, &when, nullptr) != 0) {
-      throw std::runtime_error("cannot set a timer");
     }
   }
 

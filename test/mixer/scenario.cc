@@ -32,7 +32,8 @@ class Generator {
     for (uint32_t round = 0; round < rounds; ++round) {
       for (std::vector<Round>& program : scenario_.programs) program.emplace_back();
       const bool faulty = round == scenario_.fault_round;
-      for (uint32_t left = Below(3) + (faulty ? 0 : 1); left > 0; --left) AddAnyCall();
+      const uint32_t before = faulty ? (shares_memory_ ? 0 : Below(3)) : 1 + Below(3);
+      for (uint32_t call = 0; call < before; ++call) AddAnyCall();
       if (faulty) AddFaultyCall();
       if (!(faulty && ends_there) && OneIn(2)) AddAnyCall();
     }
@@ -94,7 +95,14 @@ class Generator {
     const int slowness = kSanitized ? 4 : 1;
     auto& variables = scenario_.variables;
     variables["HCCL_EXEC_TIMEOUT"] = Text(slowness * (scenario_.may_deadlock() ? 3 : 20));
-    if (scenario_.fault == kLongStop) variables["HCCLX_HEARTBEAT_TIMEOUT"] = Text(slowness);
+    if (scenario_.fault != kLongStop) return;
+    variables["HCCLX_HEARTBEAT_TIMEOUT"] = Text(slowness);
+    if (OneIn(3)) return;
+    // A late write needs shared memory, and a stop within a large transfer.
+    shares_memory_ = true;
+    scenario_.servers = 1;
+    variables.erase("HCCLX_TRANSPORT");
+    scenario_.signal_after_us = 100 + Below(1500);
   }
 
   // For a buffer that has `blocks` such counts. Paths change at powers of two.
@@ -189,7 +197,8 @@ class Generator {
     const uint32_t comm = scenario_.fault_comm;
     const uint32_t rank = scenario_.RankIn(comm, scenario_.culprit);
     const uint32_t peer = Other(rank, SizeOf(comm));
-    large_ = scenario_.signals() && !OneIn(4);  // So that the signal comes in mid-transfer.
+    large_ = shares_memory_ ||
+             (scenario_.signals() && !OneIn(4));  // So that the signal comes in mid-transfer.
     const bool may_be_message =
         scenario_.signals() || fault == kCount || fault == kType || fault == kMissingCall;
     const bool message = may_be_message && OneIn(4);
@@ -200,8 +209,10 @@ class Generator {
     } else if (fault != kExtraCall) {
       Call call;
       do {
-        call = Collective(comm, static_cast<Op>(Below(kCollectives)));
+        const bool allreduce = shares_memory_ && OneIn(2);
+        call = Collective(comm, allreduce ? Op::kAllReduce : static_cast<Op>(Below(kCollectives)));
       } while (!Suits(call));
+      call.device_memory = shares_memory_ && !OneIn(3);
       AddToAll(call);
     }
     large_ = false;
@@ -293,6 +304,7 @@ class Generator {
   Scenario scenario_;
   uint64_t draws_ = 0;
   bool large_ = false;
+  bool shares_memory_ = false;
 };
 
 }  // namespace

@@ -59,6 +59,7 @@ struct Call : Arguments {
   uint32_t tag = 0;
   uint64_t batch = 0;  // Neighbours that share one, other than 0, make one HcclBatchSendRecv.
   uint64_t seed = 0;   // For what a rank chooses alone: memory, offsets, stream.
+  bool device_memory = false;  // Every rank's buffers are aclrtMalloc's.
   // Counts the rank's collectives on the communicator, or its like messages with this peer and tag.
   uint64_t number = 0;
 };
@@ -95,7 +96,7 @@ struct Scenario {
   uint32_t fault_comm = 0;
   // The ranks of the job, as bits, that a mismatch sets against the culprit one to one.
   uint32_t tied = 0;
-  uint64_t signal_after_us = 0;  // From the culprit's first call of the round.
+  uint64_t signal_after_us = 0;  // Of CPU time, from the culprit's first call of the round.
   uint64_t short_stop_ms = 0;
 
   uint32_t ranks() const { return programs.size(); }
