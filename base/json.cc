@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -17,6 +18,8 @@
 namespace hcclx {
 namespace {
 
+using nlohmann::json;
+
 absl::Status TooLarge() {
   return Error(HCCL_E_INTERNAL, "larger than the limit of ", JsonDocument::kMaxBytes >> 20, " MiB");
 }
@@ -25,32 +28,45 @@ absl::Status Unreadable() {
   return Error(HCCL_E_INTERNAL, "cannot be read: ", std::generic_category().message(errno));
 }
 
-}  // namespace
+// Such as ".server_list[1]".
+std::optional<std::string> FindPath(const json& from, const json* to) {
+  if (&from == to) return "";
+  if (!from.is_structured()) return std::nullopt;
+  for (const auto& item : from.items()) {
+    if (const auto rest = FindPath(item.value(), to)) {
+      return from.is_object() ? absl::StrCat(".", item.key(), *rest)
+                              : absl::StrCat("[", item.key(), "]", *rest);
+    }
+  }
+  return std::nullopt;
+}
 
-class JsonDocument::Builder final : public nlohmann::json_sax<nlohmann::json> {
+// json::parse would do, but its filter takes quadratic time on a list of objects and cannot stop.
+class Builder final : public nlohmann::json_sax<json> {
  public:
-  Builder(JsonDocument& document, absl::string_view text) : document_(document), text_(text) {}
+  Builder(json& root, absl::string_view text, std::span<const absl::string_view> keys)
+      : root_(root), text_(text), keys_(keys) {}
 
   const absl::Status& fault() const { return fault_; }
 
-  bool null() override { return Add(Kind::kNull, ""); }
-  bool boolean(bool value) override { return Add(Kind::kScalar, value ? "true" : "false"); }
-  bool number_integer(int64_t value) override { return AddNumber(value); }
-  bool number_unsigned(uint64_t value) override { return AddNumber(value); }
-  bool number_float(double /*value*/, const std::string& text) override {
-    return Add(Kind::kScalar, text);
-  }
-  bool string(std::string& text) override { return Add(Kind::kScalar, text); }
+  bool null() override { return Add(nullptr); }
+  bool boolean(bool value) override { return Add(value ? "true" : "false"); }
+  bool number_integer(int64_t value) override { return Add(absl::StrCat(value)); }
+  bool number_unsigned(uint64_t value) override { return Add(absl::StrCat(value)); }
+  bool number_float(double /*value*/, const std::string& text) override { return Add(text); }
+  bool string(std::string& text) override { return Add(std::move(text)); }
   bool binary(binary_t& /*unused*/) override { return false; }
-  bool start_object(size_t /*size*/) override { return Open(Kind::kObject); }
-  bool start_array(size_t /*size*/) override { return Open(Kind::kList); }
-  bool end_object() override { return Close(); }
-  bool end_array() override { return Close(); }
+  bool start_object(size_t /*size*/) override { return Add(json::value_t::object); }
+  bool start_array(size_t /*size*/) override { return Add(json::value_t::array); }
+  bool end_array() override { return end_object(); }
+
+  bool end_object() override {
+    open_.pop_back();
+    return true;
+  }
 
   bool key(std::string& key) override {
-    if (ignored_depth_ == 0) {
-      key_ = std::ranges::find(document_.keys_, absl::string_view(key)) - document_.keys_.begin();
-    }
+    key_ = std::move(key);
     return true;
   }
 
@@ -68,112 +84,81 @@ class JsonDocument::Builder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
  private:
-  struct Container {
-    uint32_t index;
-    size_t items;
-  };
-
   bool Fail(absl::Status fault) {
     fault_ = std::move(fault);
     return false;
   }
 
-  bool InObject() const {
-    return !open_.empty() && document_.nodes_[open_.back().index].kind == Kind::kObject;
-  }
-  bool Ignored() const {
-    return ignored_depth_ > 0 || (InObject() && key_ == document_.keys_.size());
+  bool FailAt(const json& place, absl::string_view why) {
+    return Fail(Error(HCCL_E_PARA, JsonValue(&root_, &place).Path(), why));
   }
 
-  bool AddNumber(const absl::AlphaNum& number) { return Add(Kind::kScalar, number.Piece()); }
-
-  bool Add(Kind kind, absl::string_view text) {
-    if (Ignored()) return true;
-    auto& nodes = document_.nodes_;
-    const auto index = static_cast<uint32_t>(nodes.size());
-    const uint32_t parent = open_.empty() ? 0 : open_.back().index;
-    if (InObject()) {
-      for (uint32_t other = parent + 1; other < index; other = nodes[other].end) {
-        if (nodes[other].key != key_) continue;
-        const JsonValue first(&document_, other);
-        if (kind == Kind::kScalar && first.Is(kind) && first.text() == text) return true;
-        return Fail(Error(HCCL_E_PARA, first.Path(), " is given twice; keep one"));
+  bool Add(json value) {
+    const bool opens = value.is_structured();
+    json* place = nullptr;
+    if (open_.empty()) {
+      place = &(root_ = std::move(value));
+    } else if (json* parent = open_.back(); parent != nullptr && parent->is_array()) {
+      if (parent->size() == JsonDocument::kMaxItems) {
+        return FailAt(*parent, absl::StrCat(" has more items than the limit of ", parent->size()));
       }
-    } else if (!open_.empty() && ++open_.back().items > kMaxItems) {
-      return Fail(Error(HCCL_E_PARA, JsonValue(&document_, parent).Path(),
-                        " has more items than the limit of ", kMaxItems));
+      place = &parent->emplace_back(std::move(value));
+    } else if (parent != nullptr && std::ranges::count(keys_, absl::string_view(key_)) > 0) {
+      const auto [member, added] = parent->emplace(key_, value);
+      if (!added && (!value.is_string() || *member != value)) {
+        return FailAt(*member, " is given twice; keep one");
+      }
+      place = &*member;
     }
-    nodes.push_back({parent, index + 1, static_cast<uint32_t>(document_.texts_.size()),
-                     static_cast<uint32_t>(text.size()), static_cast<uint16_t>(key_), kind});
-    document_.texts_.append(text.data(), text.size());
-    return true;
+    if (place != nullptr && ++kept_ > JsonDocument::kMaxValues) {
+      return Fail(Error(HCCL_E_INTERNAL, "has more values than the limit of ", kept_ - 1));
+    }
+    if (opens) open_.push_back(place);
+    return open_.size() <= JsonDocument::kMaxDepth ||
+           Fail(Error(HCCL_E_INTERNAL, "nested deeper than the limit of ", open_.size() - 1,
+                      " levels"));
   }
 
-  bool Open(Kind kind) {
-    if (open_.size() + ignored_depth_ == kMaxDepth) {
-      return Fail(Error(HCCL_E_INTERNAL, "nested deeper than the limit of ", kMaxDepth, " levels"));
-    }
-    if (Ignored()) {
-      ++ignored_depth_;
-      return true;
-    }
-    if (!Add(kind, "")) return false;
-    open_.push_back({static_cast<uint32_t>(document_.nodes_.size() - 1), 0});
-    return true;
-  }
-
-  bool Close() {
-    if (ignored_depth_ > 0) {
-      --ignored_depth_;
-    } else {
-      document_.nodes_[open_.back().index].end = static_cast<uint32_t>(document_.nodes_.size());
-      open_.pop_back();
-    }
-    return true;
-  }
-
-  JsonDocument& document_;
+  json& root_;
   absl::string_view text_;
-  std::vector<Container> open_;
-  size_t ignored_depth_ = 0;
-  size_t key_ = 0;
+  std::span<const absl::string_view> keys_;
+  std::vector<json*> open_;  // Null for one that is not kept.
+  std::string key_;
+  size_t kept_ = 0;
   absl::Status fault_;
 };
+
+}  // namespace
 
 absl::StatusOr<JsonDocument> JsonDocument::Parse(absl::string_view text,
                                                  std::span<const absl::string_view> keys) {
   if (text.size() > kMaxBytes) return TooLarge();
+  const auto root = std::make_shared<json>();
+  Builder builder(*root, text, keys);
+  if (!json::sax_parse(text.begin(), text.end(), &builder)) return builder.fault();
   JsonDocument document;
-  document.keys_ = keys;
-  Builder builder(document, text);
-  if (!nlohmann::json::sax_parse(text.begin(), text.end(), &builder)) return builder.fault();
+  document.root_ = root;
   return document;
 }
 
-JsonValue JsonDocument::root() const { return {this, 0}; }
+JsonValue JsonDocument::root() const { return {root_.get(), root_.get()}; }
 
 JsonValue JsonValue::operator[](absl::string_view key) const {
   if (!*this) return *this;
-  const auto& nodes = document_->nodes_;
-  for (uint32_t child = index_ + 1; IsObject() && child < node().end; child = nodes[child].end) {
-    if (document_->keys_[nodes[child].key] == key &&
-        nodes[child].kind != JsonDocument::Kind::kNull) {
-      return {document_, child};
-    }
-  }
-  return {document_, index_, key};
+  const auto member = value_->find(std::string(key));
+  if (member == value_->end() || member->is_null()) return {root_, value_, key};
+  return {root_, &*member};
 }
 
-bool JsonValue::IsObject() const { return Is(JsonDocument::Kind::kObject); }
+bool JsonValue::IsObject() const { return *this && value_->is_object(); }
 
 absl::string_view JsonValue::text() const {
-  if (!*this) return "";
-  return absl::StripAsciiWhitespace(
-      absl::string_view(document_->texts_).substr(node().text_begin, node().text_size));
+  if (!*this || !value_->is_string()) return "";
+  return absl::StripAsciiWhitespace(value_->get_ref<const std::string&>());
 }
 
 absl::StatusOr<absl::string_view> JsonValue::Text() const {
-  if (!Is(JsonDocument::Kind::kScalar)) return Invalid(" but must be a string");
+  if (!*this || !value_->is_string()) return Invalid(" but must be a string");
   return text();
 }
 
@@ -186,11 +171,10 @@ absl::StatusOr<uint32_t> JsonValue::Whole(uint32_t low, uint32_t high) const {
 }
 
 absl::StatusOr<std::vector<JsonValue>> JsonValue::Items() const {
-  if (!Is(JsonDocument::Kind::kList)) return Invalid(" but must be a list");
+  if (!*this || !value_->is_array()) return Invalid(" but must be a list");
   std::vector<JsonValue> items;
-  for (uint32_t child = index_ + 1; child < node().end; child = document_->nodes_[child].end) {
-    items.push_back({document_, child});
-  }
+  items.reserve(value_->size());
+  for (const json& item : *value_) items.emplace_back(root_, &item);
   return items;
 }
 
@@ -203,29 +187,17 @@ absl::StatusOr<std::vector<JsonValue>> JsonValue::Objects() const {
 }
 
 std::string JsonValue::Path() const {
-  const auto& nodes = document_->nodes_;
-  std::string path = *this ? "" : absl::StrCat(".", absent_key_);
-  for (uint32_t at = index_; at != 0; at = nodes[at].parent) {
-    const uint32_t parent = nodes[at].parent;
-    if (nodes[parent].kind == JsonDocument::Kind::kObject) {
-      path = absl::StrCat(".", document_->keys_[nodes[at].key], path);
-    } else {
-      size_t position = 0;
-      for (uint32_t item = parent + 1; item != at; item = nodes[item].end) ++position;
-      path = absl::StrCat("[", position, "]", path);
-    }
-  }
+  std::string path = FindPath(*root_, value_).value_or("");
+  if (!*this) absl::StrAppend(&path, ".", absent_key_);
   return path.empty() ? "the top level" : std::string(absl::StripPrefix(path, "."));
 }
 
 std::string JsonValue::Describe() const {
-  using Kind = JsonDocument::Kind;
-  std::string what = "missing";
-  if (Is(Kind::kNull)) what = "null";
-  if (Is(Kind::kScalar)) what = Quoted(text());
-  if (Is(Kind::kObject)) what = "an object";
-  if (Is(Kind::kList)) what = node().end == index_ + 1 ? "an empty list" : "a list";
-  return absl::StrCat(Path(), " is ", what);
+  std::string what = "null";
+  if (value_->is_string()) what = Quoted(text());
+  if (value_->is_object()) what = "an object";
+  if (value_->is_array()) what = value_->empty() ? "an empty list" : "a list";
+  return absl::StrCat(Path(), " is ", *this ? what : "missing");
 }
 
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
@@ -246,11 +218,6 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
     if (got > 0) text.append(block, got);
   }
   return TooLarge();
-}
-
-std::string JsonString(absl::string_view text) {
-  return nlohmann::json(std::string(text))
-      .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 }  // namespace hcclx

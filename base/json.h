@@ -1,7 +1,10 @@
-// JSON that users wrote. Faults name the field and its value. Only json.cc sees the JSON library.
+// JSON that users wrote. Faults name the field and its value. Only json.cc parses the library's
+// header.
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,40 +19,29 @@ class JsonDocument {
  public:
   static constexpr size_t kMaxBytes = size_t{64} << 20;
   static constexpr size_t kMaxDepth = 64;
-  static constexpr size_t kMaxItems = 65536;  // In a list that is kept.
+  static constexpr size_t kMaxItems = 65536;       // In a list that is kept.
+  static constexpr size_t kMaxValues = 5'000'000;  // That are kept. It bounds the memory.
 
-  // Keeps only the members named in `keys`, so that what a reader ignores costs no memory. `keys`
-  // must outlive the document. Text that is not JSON is HCCL_E_INTERNAL, as in HCCL.
+  // Keeps only the members named in `keys`, so that what a reader ignores costs no memory. Text
+  // that is not JSON is HCCL_E_INTERNAL, as in HCCL.
   static absl::StatusOr<JsonDocument> Parse(absl::string_view text,
                                             std::span<const absl::string_view> keys);
 
   JsonValue root() const;
 
  private:
-  friend class JsonValue;
-  class Builder;
-
-  enum class Kind : uint8_t { kNull, kScalar, kList, kObject };
-
-  // In document order, so a node's descendants follow it, up to `end`.
-  struct Node {
-    uint32_t parent;
-    uint32_t end;
-    uint32_t text_begin;
-    uint32_t text_size;
-    uint16_t key;
-    Kind kind;
-  };
-
-  std::span<const absl::string_view> keys_;
-  std::vector<Node> nodes_;
-  std::string texts_;
+  // Numbers and booleans are strings here, as they were spelt.
+  std::shared_ptr<const nlohmann::json> root_;
 };
 
 // A place in a document, which must outlive it. It may be a member that is absent or null; reading
 // one gives HCCL_E_NOT_FOUND, and any other fault is HCCL_E_PARA.
 class JsonValue {
  public:
+  JsonValue(const nlohmann::json* root, const nlohmann::json* value,
+            absl::string_view absent_key = {})
+      : root_(root), value_(value), absent_key_(absent_key) {}
+
   explicit operator bool() const { return absent_key_.empty(); }
 
   // `key` must be one that the document keeps.
@@ -75,23 +67,12 @@ class JsonValue {
   }
 
  private:
-  friend class JsonDocument;
-
-  JsonValue(const JsonDocument* document, uint32_t index, absl::string_view absent_key = {})
-      : document_(document), index_(index), absent_key_(absent_key) {}
-
-  const JsonDocument::Node& node() const { return document_->nodes_[index_]; }
-  bool Is(JsonDocument::Kind kind) const { return *this && node().kind == kind; }
-
-  const JsonDocument* document_;
-  uint32_t index_;  // If absent, that of the object that lacks it.
+  const nlohmann::json* root_;
+  const nlohmann::json* value_;  // If absent, the object that lacks it.
   absl::string_view absent_key_;
 };
 
 // Refuses a file over JsonDocument::kMaxBytes. Faults are HCCL_E_INTERNAL and omit the path.
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
-
-// A JSON string, quotes included. Bytes that are not UTF-8 become U+FFFD.
-std::string JsonString(absl::string_view text);
 
 }  // namespace hcclx

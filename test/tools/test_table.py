@@ -115,6 +115,8 @@ def test_limits(table, explain, tmp_path):
     assert "limit of 65536" in explain(text, status=1)
     nested = json.loads("[" * 63 + "]" * 63)
     assert explain(server_list({"server_id": "a"}) | {"remark": nested})["ranks"] == 1
+    row = b"[" + b"0," * 60_000 + b"0],"
+    assert "limit of 5000000" in explain(b'{"server_list":[' + row * 90, status=1)
     assert "limit of 64 levels" in explain(b'{"remark":' + b"[" * 100_000, status=1)
     with (tmp_path / "huge").open("wb") as huge:
         huge.truncate(1 << 40)

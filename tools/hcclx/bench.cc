@@ -16,6 +16,7 @@
 #include "hcomm/bootstrap/meeting.h"
 #include "tools/hcclx/bench_data.h"
 #include "tools/hcclx/bench_operators.h"
+#include "tools/hcclx/json_output.h"
 #include "tools/hcclx/run.h"
 
 namespace hcclx {
@@ -120,6 +121,11 @@ struct Row {
   std::string algorithm;
   bool checked = false;
   std::vector<uint32_t> wrong_ranks;
+
+  double gbps() const { return static_cast<double>(bytes) / std::max(microseconds, 1e-3) / 1e3; }
+  const char* check() const {
+    return !checked ? "unchecked" : wrong_ranks.empty() ? "success" : "failed";
+  }
 };
 
 class Benchmark {
@@ -239,35 +245,38 @@ class Benchmark {
   std::vector<std::byte> staging_;
 };
 
-// ---- The output. All of its text is our own, so none needs escaping.
+// ---- The output
 
 std::string Heading(const BenchOptions& options, uint32_t ranks) {
-  if (options.json) {
-    return absl::StrFormat(
-        R"({"version": %d, "operator": "%s", "ranks": %d, "type": "%s", "reduction": "%s", )"
-        R"("memory": "%s", "in_place": %s, "iterations": %d, "rows": [)",
-        kJsonVersion, options.name, ranks, options.type, options.reduction, options.memory,
-        options.in_place ? "true" : "false", options.iterations);
-  }
   return absl::StrFormat("# %s, %d ranks, %s, %s, %s memory%s\n%12s %12s %12s %12s  %-28s %s\n",
                          options.name, ranks, options.type, options.reduction, options.memory,
                          options.in_place ? ", in place" : "", "bytes", "time(us)", "algbw(GB/s)",
                          "busbw(GB/s)", "algorithm", "check");
 }
 
-std::string Line(const Row& row, double bus_factor, bool json) {
-  const double bandwidth = static_cast<double>(row.bytes) / std::max(row.microseconds, 1e-3) / 1e3;
-  const char* check = !row.checked ? "unchecked" : row.wrong_ranks.empty() ? "success" : "failed";
+std::string Line(const Row& row, double bus_factor) {
   const std::string ranks = absl::StrJoin(row.wrong_ranks, ", ");
-  if (json) {
-    return absl::StrFormat(R"({"bytes": %d, "time_us": %.3f, "algbw_gbps": %g, "busbw_gbps": %g, )"
-                           R"("algorithm": "%s", "check": "%s", "wrong_ranks": [%s]})",
-                           row.bytes, row.microseconds, bandwidth, bandwidth * bus_factor,
-                           row.algorithm, check, ranks);
-  }
   return absl::StrFormat("%12d %12.2f %12.3f %12.3f  %-28s %s%s%s\n", row.bytes, row.microseconds,
-                         bandwidth, bandwidth * bus_factor, row.algorithm, check,
+                         row.gbps(), row.gbps() * bus_factor, row.algorithm, row.check(),
                          ranks.empty() ? "" : " on rank ", ranks);
+}
+
+std::string AsJson(const BenchOptions& options, uint32_t ranks, const std::vector<Row>& rows,
+                   double bus_factor) {
+  Json all = {
+      {"version", kJsonVersion},      {"operator", options.name},        {"ranks", ranks},
+      {"type", options.type},         {"reduction", options.reduction},  {"memory", options.memory},
+      {"in_place", options.in_place}, {"iterations", options.iterations}};
+  for (const Row& row : rows) {
+    all["rows"].push_back({{"bytes", row.bytes},
+                           {"time_us", ThreeDecimals(row.microseconds)},
+                           {"algbw_gbps", SixDigits(row.gbps())},
+                           {"busbw_gbps", SixDigits(row.gbps() * bus_factor)},
+                           {"algorithm", row.algorithm},
+                           {"check", row.check()},
+                           {"wrong_ranks", row.wrong_ranks}});
+  }
+  return ToText(all, 2) + "\n";
 }
 
 absl::StatusOr<int> RunSweep(const BenchOptions& options, const BenchOperator& op,
@@ -275,20 +284,21 @@ absl::StatusOr<int> RunSweep(const BenchOptions& options, const BenchOperator& o
   const auto print = [&](const std::string& text) {
     if (job.rank != 0) return;
     std::fputs(text.c_str(), stdout);
-    if (!options.json || text.back() == '\n') std::fflush(stdout);
+    std::fflush(stdout);
   };
   const double bus_factor = op.passes == 0 ? 1 : op.passes * (job.ranks - 1.0) / job.ranks;
   Benchmark benchmark(options, op, job);
   bool wrong = false;
-  print(Heading(options, job.ranks));
+  std::vector<Row> rows;
+  if (!options.json) print(Heading(options, job.ranks));
   for (const uint64_t size : sizes) {
     HCCLX_ASSIGN_OR_RETURN(const Row row, benchmark.Measure(size));
-    if (options.json) print(size == sizes[0] ? "\n" : ",\n");
-    print(Line(row, bus_factor, options.json));
+    rows.push_back(row);
+    if (!options.json) print(Line(row, bus_factor));
     wrong |= !row.wrong_ranks.empty();
     if (op.blocks == BenchOperator::kNone) break;
   }
-  if (options.json) print("\n]}\n");
+  if (options.json) print(AsJson(options, job.ranks, rows, bus_factor));
   // A launcher ends the job when any rank fails, so none leaves before rank 0 has printed.
   HCCLX_RETURN_IF_ERROR(benchmark.Barrier());
   return wrong ? 1 : 0;

@@ -12,6 +12,7 @@
 #include "hcomm/bootstrap/rank_table.h"
 #include "hcomm/schedule/checker.h"
 #include "hcomm/schedule/selector.h"
+#include "tools/hcclx/json_output.h"
 #include "tools/hcclx/plan_drawing.h"
 #include "tools/hcclx/table.h"
 #include "transport/link.h"
@@ -216,28 +217,36 @@ void PrintText(const Report& report, const Topology& topology) {
   absl::PrintF("Proved: each output holds each contribution once, with no deadlock or race.\n");
 }
 
-void PrintJson(const Report& report, const Topology& topology) {
-  absl::PrintF(R"({"version": 1, "ranks": %d, "servers": %d, "algorithm": "%s", "seconds": %g, )",
-               topology.size(), topology.servers().size(), report.chosen.name,
-               report.chosen.seconds);
-  const auto option = [](std::string* out, const Option& option) {
-    absl::StrAppendFormat(out, R"({"algorithm": "%s", "seconds": %g, "ruled_out_by": "%s"})",
-                          option.name, option.seconds, option.ruled_out_by);
+Json TrafficJson(const Traffic& traffic) {
+  const auto whole = [](double bytes) {
+    return bytes < 0x1p64 ? Json(static_cast<uint64_t>(std::nearbyint(bytes))) : Json(bytes);
   };
-  absl::PrintF(R"("options": [%s], "proved": %s)", absl::StrJoin(report.options, ", ", option),
-               report.proof ? "true" : "false");
-  if (const std::optional<Proof>& proof = report.proof) {
-    const auto level = [](const Traffic& traffic) {
-      return absl::StrFormat(R"({"links": %d, "busiest_link_bytes": %.0f, "bytes": %.0f})",
-                             traffic.links, traffic.busiest_link, traffic.total);
-    };
-    absl::PrintF(R"(, "steps": %d, "hops": %d, "roundings": %d, "rank_order": %s, )"
-                 R"("inside": %s, "between": %s)",
-                 proof->steps, proof->hops, proof->numerics.roundings,
-                 proof->numerics.rank_order ? "true" : "false", level(proof->inside),
-                 level(proof->between));
+  return {{"links", traffic.links},
+          {"busiest_link_bytes", whole(traffic.busiest_link)},
+          {"bytes", whole(traffic.total)}};
+}
+
+void PrintJson(const Report& report, const Topology& topology) {
+  Json all = {{"version", 1},
+              {"ranks", topology.size()},
+              {"servers", topology.servers().size()},
+              {"algorithm", report.chosen.name},
+              {"seconds", SixDigits(report.chosen.seconds)}};
+  for (const Option& option : report.options) {
+    all["options"].push_back({{"algorithm", option.name},
+                              {"seconds", SixDigits(option.seconds)},
+                              {"ruled_out_by", option.ruled_out_by}});
   }
-  absl::PrintF("}\n");
+  all["proved"] = report.proof.has_value();
+  if (const std::optional<Proof>& proof = report.proof) {
+    all.update({{"steps", proof->steps},
+                {"hops", proof->hops},
+                {"roundings", proof->numerics.roundings},
+                {"rank_order", proof->numerics.rank_order},
+                {"inside", TrafficJson(proof->inside)},
+                {"between", TrafficJson(proof->between)}});
+  }
+  absl::PrintF("%s\n", ToText(all));
 }
 
 absl::StatusOr<Report> Choose(const PlanOptions& options, const Operation& operation,

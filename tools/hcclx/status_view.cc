@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "hcomm/health/wording.h"
+#include "tools/hcclx/json_output.h"
 
 namespace hcclx {
 namespace {
@@ -171,50 +171,49 @@ void AddLines(const Row& row, std::vector<std::string>& lines) {
   for (const wire::Entry& call : report.calls()) lines.push_back("      " + Describe(ToCall(call)));
 }
 
-template <typename Items, typename Render>
-std::string JsonList(const Items& items, Render render) {
-  const auto append = [&](std::string* out, const auto& item) {
-    absl::StrAppend(out, render(item));
-  };
-  return absl::StrCat("[", absl::StrJoin(items, ",", append), "]");
-}
-
-std::string RowJson(const Row& row) {
+Json RowJson(const Row& row) {
   const wire::Report& report = *row.report;
   const Activity activity = ActivityOf(report);
-  const auto link = [](const std::pair<const uint32_t, Sent>& entry) {
-    return absl::StrFormat(R"({"peer":%u,"transport":%s,"bytes_sent":%u})", entry.first,
-                           JsonString(entry.second.transport), entry.second.bytes);
-  };
-  const auto call = [](const wire::Entry& entry) { return JsonString(Describe(ToCall(entry))); };
-  return absl::StrFormat(
-      R"({"rank":%u,"job_rank":%u,"state":"%s","call":%s,"seconds":%.3f,"sequence":%u,)"
-      R"("waited_share":%.3f,"links":%s,"history":%s})",
-      report.rank(), row.job_rank, activity.state,
-      activity.call.empty() ? "null" : JsonString(activity.call), activity.seconds, report.issued(),
-      WaitedShare(row), JsonList(SentByPeer(report), link), JsonList(report.calls(), call));
+  Json links = Json::array();
+  for (const auto& [peer, sent] : SentByPeer(report)) {
+    links.push_back({{"peer", peer}, {"transport", sent.transport}, {"bytes_sent", sent.bytes}});
+  }
+  Json history = Json::array();
+  for (const wire::Entry& call : report.calls()) history.push_back(Describe(ToCall(call)));
+  return {{"rank", report.rank()},
+          {"job_rank", row.job_rank},
+          {"state", activity.state},
+          {"call", StringOrNull(activity.call)},
+          {"seconds", ThreeDecimals(activity.seconds)},
+          {"sequence", report.issued()},
+          {"waited_share", ThreeDecimals(WaitedShare(row))},
+          {"links", links},
+          {"history", history}};
 }
 
-std::string CommunicatorJson(const Rows& rows) {
+Json CommunicatorJson(const Rows& rows) {
   const auto straggler = Straggler(rows);
-  return absl::StrFormat(R"({"name":%s,"size":%u,"verdicts":%s,"straggler":%s,"ranks":%s})",
-                         JsonString(rows[0].report->name()), rows[0].report->size(),
-                         JsonList(Verdicts(rows), JsonString),
-                         straggler ? absl::StrCat(straggler->first.report->rank()) : "null",
-                         JsonList(rows, RowJson));
+  Json ranks = Json::array();
+  for (const Row& row : rows) ranks.push_back(RowJson(row));
+  return {{"name", rows[0].report->name()},
+          {"size", rows[0].report->size()},
+          {"verdicts", Verdicts(rows)},
+          {"straggler", straggler ? Json(straggler->first.report->rank()) : Json()},
+          {"ranks", ranks}};
 }
 
-std::string JobJson(const std::pair<const uint64_t, wire::JobStatus>& job) {
-  uint32_t next_rank = 0;
-  const auto rank = [&](const wire::RankStatus& status) {
-    const std::string trouble = Trouble(status);
-    return absl::StrFormat(R"({"rank":%u,"host":%s,"pid":%u,"device":%d,"trouble":%s})",
-                           next_rank++, JsonString(status.host()), status.pid(), status.device(),
-                           trouble.empty() ? "null" : JsonString(trouble));
-  };
-  return absl::StrFormat(R"({"id":"%016x","ranks":%s,"communicators":%s})", job.first,
-                         JsonList(job.second.ranks(), rank),
-                         JsonList(Communicators(job.second), CommunicatorJson));
+Json JobJson(uint64_t id, const wire::JobStatus& job) {
+  Json ranks = Json::array();
+  for (const wire::RankStatus& status : job.ranks()) {
+    ranks.push_back({{"rank", ranks.size()},
+                     {"host", status.host()},
+                     {"pid", status.pid()},
+                     {"device", status.device()},
+                     {"trouble", StringOrNull(Trouble(status))}});
+  }
+  Json communicators = Json::array();
+  for (const Rows& rows : Communicators(job)) communicators.push_back(CommunicatorJson(rows));
+  return {{"id", absl::StrFormat("%016x", id)}, {"ranks", ranks}, {"communicators", communicators}};
 }
 
 }  // namespace
@@ -249,9 +248,11 @@ std::string AsText(const Snapshot& snapshot) {
 }
 
 std::string AsJson(const Snapshot& snapshot) {
-  return absl::StrFormat(R"({"version":1,"jobs":%s,"unanswering_pids":[%s]})",
-                         JsonList(snapshot.jobs, JobJson),
-                         absl::StrJoin(UnknownMuteProcesses(snapshot), ",")) +
+  Json jobs = Json::array();
+  for (const auto& [id, job] : snapshot.jobs) jobs.push_back(JobJson(id, job));
+  return ToText({{"version", 1},
+                 {"jobs", jobs},
+                 {"unanswering_pids", UnknownMuteProcesses(snapshot)}}) +
          "\n";
 }
 

@@ -6,8 +6,6 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/json.h"
@@ -15,6 +13,7 @@
 #include "base/text.h"
 #include "hcomm/bootstrap/meeting.h"
 #include "hcomm/bootstrap/rank_table.h"
+#include "tools/hcclx/json_output.h"
 
 namespace hcclx {
 namespace {
@@ -63,40 +62,26 @@ std::string Explain(const RankTable& table, const absl::StatusOr<Meeting>& meeti
   return text + "\n";
 }
 
-std::string StringOrNull(const std::string& text) {
-  return text.empty() ? "null" : JsonString(text);
-}
-
 std::string ExplainAsJson(const RankTable& table, const absl::StatusOr<Meeting>& meeting) {
-  const auto server_json = [&](std::string* out, const RankTable::Server& server) {
-    absl::StrAppendFormat(
-        out,
-        R"(    {"server_id": %s, "host_ip": %s, "super_pod": %s, "ranks": [%s], "devices": [%s]})",
-        JsonString(server.id), StringOrNull(server.host_ip), StringOrNull(server.super_pod),
-        absl::StrJoin(server.ranks, ", "), absl::StrJoin(DevicesOf(table, server), ", "));
-  };
-  const auto string_json = [](std::string* out, const std::string& text) {
-    *out += JsonString(text);
-  };
-  const bool has_root = meeting.ok() && !meeting->host.empty();
-  return absl::StrFormat(R"({
-  "version": 1,
-  "format": "%s",
-  "ranks": %d,
-  "servers": %d,
-  "root": %s,
-  "server_list": [
-%s
-  ],
-  "warnings": [%s]
-}
-)",
-                         table.format, table.ranks.size(), table.servers.size(),
-                         has_root ? absl::StrFormat(R"({"host": %s, "port": %d})",
-                                                    JsonString(meeting->host), meeting->port)
-                                  : "null",
-                         absl::StrJoin(table.servers, ",\n", server_json),
-                         absl::StrJoin(table.warnings, ", ", string_json));
+  Json servers = Json::array();
+  for (const RankTable::Server& server : table.servers) {
+    servers.push_back({{"server_id", server.id},
+                       {"host_ip", StringOrNull(server.host_ip)},
+                       {"super_pod", StringOrNull(server.super_pod)},
+                       {"ranks", server.ranks},
+                       {"devices", DevicesOf(table, server)}});
+  }
+  Json root;
+  if (meeting.ok() && !meeting->host.empty())
+    root = {{"host", meeting->host}, {"port", meeting->port}};
+  const Json all = {{"version", 1},
+                    {"format", table.format},
+                    {"ranks", table.ranks.size()},
+                    {"servers", table.servers.size()},
+                    {"root", root},
+                    {"server_list", servers},
+                    {"warnings", table.warnings}};
+  return ToText(all, 2) + "\n";
 }
 
 absl::StatusOr<std::string> Check(const TableOptions& options) {
@@ -182,29 +167,18 @@ absl::StatusOr<std::string> Make(const TableOptions& options) {
 
 std::string MakeRankTable(const std::vector<Host>& hosts, uint16_t port) {
   uint32_t rank = 0;
-  std::vector<std::string> servers;
+  Json table = {
+      {"version", "1.0"}, {"status", "completed"}, {"server_count", absl::StrCat(hosts.size())}};
   for (const Host& host : hosts) {
-    std::vector<std::string> devices;
-    for (uint32_t device = 0; device < host.devices; ++device, ++rank) {
-      devices.push_back(absl::StrFormat(
-          R"(      {"device_id": "%d", "rank_id": "%d"%s})", device, rank,
-          rank == 0 && port != 0 ? absl::StrFormat(R"(, "host_port": "%d")", port) : ""));
+    Json& server = table["server_list"].emplace_back(Json{{"server_id", host.id}});
+    if (!host.ip.empty()) server["host_ip"] = host.ip;
+    for (uint32_t id = 0; id < host.devices; ++id, ++rank) {
+      Json& device = server["device"].emplace_back(
+          Json{{"device_id", absl::StrCat(id)}, {"rank_id", absl::StrCat(rank)}});
+      if (rank == 0 && port != 0) device["host_port"] = absl::StrCat(port);
     }
-    servers.push_back(absl::StrFormat(
-        "    {\"server_id\": %s, %s\"device\": [\n%s\n    ]}", JsonString(host.id),
-        host.ip.empty() ? "" : absl::StrCat("\"host_ip\": ", JsonString(host.ip), ", "),
-        absl::StrJoin(devices, ",\n")));
   }
-  return absl::StrFormat(R"({
-  "version": "1.0",
-  "status": "completed",
-  "server_count": "%d",
-  "server_list": [
-%s
-  ]
-}
-)",
-                         hosts.size(), absl::StrJoin(servers, ",\n"));
+  return ToText(table, 2) + "\n";
 }
 
 absl::Status WriteFile(const std::string& path, const std::string& text) {

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "hcomm/schedule/algorithms.h"
+#include "tools/hcclx/json_output.h"
 #include "tools/hcclx/timeline.h"
 
 namespace hcclx {
@@ -55,7 +55,7 @@ std::string Listed(const std::set<uint32_t>& ranks) {
                       last == ranks.end() ? "" : absl::StrCat("... (", ranks.size(), " in all)"));
 }
 
-// Streams Chrome's trace event format.
+// Writes Chrome's trace event format one event at a time, since there may be millions.
 class ChromeWriter {
  public:
   ChromeWriter(const Timeline& timeline, std::ostream& out) : timeline_(timeline), out_(out) {
@@ -69,13 +69,15 @@ class ChromeWriter {
     for (const auto& [number, rank] : timeline_.ranks) {
       if (rank.recorded) WriteRank(number, rank);
     }
-    const auto format = [](std::string* text, const Totals& of) {
-      absl::StrAppendFormat(
-          text, R"({"rank":%d,"calls":%d,"moving_us":%.3f,"waiting_us":%.3f,"caused_us":%.3f})",
-          of.rank, of.calls, of.moving / 1e3, of.waiting / 1e3, of.caused / 1e3);
-    };
-    out_ << "\n],\n"
-         << R"("hcclx":{"version":1,"ranks":[)" << absl::StrJoin(totals, ",", format) << "]}}\n";
+    Json ranks = Json::array();
+    for (const Totals& of : totals) {
+      ranks.push_back({{"rank", of.rank},
+                       {"calls", of.calls},
+                       {"moving_us", of.moving / 1e3},
+                       {"waiting_us", of.waiting / 1e3},
+                       {"caused_us", of.caused / 1e3}});
+    }
+    out_ << "\n],\n\"hcclx\":" << ToText({{"version", 1}, {"ranks", ranks}}) << "}\n";
   }
 
  private:
@@ -86,9 +88,8 @@ class ChromeWriter {
 
   void WriteRank(uint32_t number, const Timeline::Rank& rank) {
     pid_ = number;
-    Event(R"("ph":"M")", "process_name", 0,
-          absl::StrCat(R"("name":)", JsonString(Introduce(timeline_, number))));
-    Event(R"("ph":"M")", "process_sort_index", 0, absl::StrCat(R"("sort_index":)", number));
+    Metadata("process_name", 0, {{"name", Introduce(timeline_, number)}});
+    Metadata("process_sort_index", 0, {{"sort_index", number}});
     // Slices of one track must nest, so calls that run side by side get a track each.
     std::map<const TraceSeat*, std::vector<Track>> tracks_by_seat;
     for (const Timeline::Entry& entry : rank.calls) {
@@ -97,8 +98,7 @@ class ChromeWriter {
           tracks, [&](const Track& one) { return one.free_from <= entry.record.begin; });
       if (track == tracks.end()) {
         track = tracks.insert(track, {++last_tid_});
-        Event(R"("ph":"M")", "thread_name", track->tid,
-              absl::StrCat(R"("name":)", JsonString(NameOf(*entry.seat))));
+        Metadata("thread_name", track->tid, {{"name", NameOf(*entry.seat)}});
       }
       track->free_from = entry.record.end;
       WriteCall(entry, track->tid);
@@ -108,47 +108,53 @@ class ChromeWriter {
   void WriteCall(const Timeline::Entry& entry, uint64_t tid) {
     const TraceRecord& record = entry.record;
     const Call call = entry.call();
-    std::string args = absl::StrFormat(
-        R"("call":%s,"communicator":%s,"rank":%d,"moving_us":%.3f,"waiting_us":%.3f,"result":"%s")",
-        JsonString(Describe(call)), JsonString(NameOf(*entry.seat)), entry.seat->rank,
-        record.moving / 1e3, entry.waiting() / 1e3,
-        record.kind == Kind::kDone      ? "ok"
-        : record.kind == Kind::kRunning ? "unfinished"
-                                        : absl::StrCat("error ", record.result));
+    Json args = {
+        {"call", Describe(call)},
+        {"communicator", NameOf(*entry.seat)},
+        {"rank", entry.seat->rank},
+        {"moving_us", record.moving / 1e3},
+        {"waiting_us", entry.waiting() / 1e3},
+        {"result", record.kind == Kind::kDone      ? "ok"
+                   : record.kind == Kind::kRunning ? "unfinished"
+                                                   : absl::StrCat("error ", record.result)}};
     const char* name = call.receives ? "receive" : "send";
     if (call.lane() != Lane::kMessage) {
       name = NameOf(call.operation());
       // Only allreduce has names of its own for algorithms.
       const Collective like = call.operation() == Operation::kAllReduce ? Collective::kAllReduce
                                                                         : Collective::kAllGather;
-      absl::StrAppendFormat(&args, R"(,"sequence":%d,"algorithm":"%s")", record.sequence,
-                            NameOf(like, static_cast<Algorithm>(record.algorithm)));
+      args["sequence"] = record.sequence;
+      args["algorithm"] = NameOf(like, static_cast<Algorithm>(record.algorithm));
     }
-    Event(Slice("call", record.begin, record.end), name, tid, args);
+    Slice("call", record.begin, record.end, name, tid, std::move(args));
     for (const auto& [begin, end, peer, away] : entry.stretches) {
       if (away) {
-        Event(Slice("away", begin, end), "not running", tid, "");
+        Slice("away", begin, end, "not running", tid, Json::object());
       } else if (peer == kNoPeer) {
-        Event(Slice("wait", begin, end), "wait", tid, "");
+        Slice("wait", begin, end, "wait", tid, Json::object());
       } else {
-        Event(Slice("wait", begin, end), absl::StrCat("wait for rank ", peer), tid,
-              absl::StrCat(R"("peer":)", peer));
+        Slice("wait", begin, end, absl::StrCat("wait for rank ", peer), tid, {{"peer", peer}});
       }
     }
   }
 
-  std::string Slice(const char* category, int64_t begin, int64_t end) const {
-    return absl::StrFormat(R"("ph":"X","cat":"%s","ts":%.3f,"dur":%.3f)", category,
-                           (begin - origin_) / 1e3, (end - begin) / 1e3);
+  void Metadata(const char* name, uint64_t tid, Json args) {
+    Event({{"ph", "M"}, {"name", name}, {"pid", pid_}, {"tid", tid}, {"args", std::move(args)}});
   }
 
-  // `name` is ours, and needs no escaping.
-  void Event(absl::string_view fields, absl::string_view name, uint64_t tid,
-             absl::string_view args) {
-    out_ << std::exchange(separator_, ",\n")
-         << absl::StrFormat(R"({%s,"name":"%s","pid":%d,"tid":%d,"args":{%s}})", fields, name, pid_,
-                            tid, args);
+  void Slice(const char* category, int64_t begin, int64_t end, const std::string& name,
+             uint64_t tid, Json args) {
+    Event({{"ph", "X"},
+           {"cat", category},
+           {"ts", (begin - origin_) / 1e3},
+           {"dur", (end - begin) / 1e3},
+           {"name", name},
+           {"pid", pid_},
+           {"tid", tid},
+           {"args", std::move(args)}});
   }
+
+  void Event(const Json& event) { out_ << std::exchange(separator_, ",\n") << ToText(event); }
 
   const Timeline& timeline_;
   std::ostream& out_;
