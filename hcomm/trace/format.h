@@ -1,5 +1,5 @@
-// A trace file: a header, a ring of kTraceSeats seats, then a ring of records. Little-endian. Any
-// change here, or to the values of Operation or Algorithm, needs a new version.
+// A trace file: a header, a ring of communicator members, then a ring of records. Little-endian.
+// Any change here, or to the values of Operation or Algorithm, needs a new version.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@ namespace hcclx {
 inline constexpr char kTraceSuffix[] = ".hcclx-trace";
 inline constexpr std::array<char, 8> kTraceMagic = {'H', 'C', 'C', 'L', 'X', 'T', 'R', 'C'};
 inline constexpr uint32_t kTraceVersion = 1;
-inline constexpr uint32_t kTraceSeats = 1024;
+inline constexpr uint32_t kTraceMembers = 1024;
 inline constexpr uint32_t kNoPeer = ~uint32_t{0};
 
 // Times are nanoseconds of the monotonic clock. Texts are padded with zeros.
@@ -28,7 +28,7 @@ struct TraceHeader {
 
 // One rank of one communicator. In both rings `serial` counts from 1, and is 0 in a slot that is
 // unused or half written.
-struct TraceSeat {
+struct TraceMember {
   uint64_t serial = 0;
   uint64_t job = 0;
   uint64_t communicator = 0;
@@ -53,7 +53,7 @@ struct TraceRecord {
   uint64_t sequence = 0;
   uint64_t count = 0;
   uint32_t call = 0;        // Shared by a call and its stretches.
-  uint32_t seat = 0;        // A seat's serial.
+  uint32_t member = 0;      // A member's serial.
   uint32_t peer = kNoPeer;  // Of a message or a wait: a rank in the job.
   uint32_t root = 0;
   Kind kind = Kind::kRunning;
@@ -66,6 +66,7 @@ struct TraceRecord {
 };
 
 static_assert(std::endian::native == std::endian::little);
-static_assert(sizeof(TraceHeader) == 112 && sizeof(TraceSeat) == 176 && sizeof(TraceRecord) == 72);
+static_assert(sizeof(TraceHeader) == 112 && sizeof(TraceMember) == 176 &&
+              sizeof(TraceRecord) == 72);
 
 }  // namespace hcclx

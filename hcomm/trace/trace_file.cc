@@ -18,7 +18,7 @@
 namespace hcclx {
 namespace {
 
-constexpr size_t kRecordsOffset = sizeof(TraceHeader) + kTraceSeats * sizeof(TraceSeat);
+constexpr size_t kRecordsOffset = sizeof(TraceHeader) + kTraceMembers * sizeof(TraceMember);
 
 TraceHeader MakeHeader(uint64_t records) {
   struct stat time_namespace {};
@@ -54,7 +54,9 @@ void Replace(Entry& slot, Entry entry) {
   slot.serial = serial;
 }
 
-auto KeyOf(const TraceSeat& seat) { return std::tuple(seat.job, seat.communicator, seat.rank); }
+auto KeyOf(const TraceMember& member) {
+  return std::tuple(member.job, member.communicator, member.rank);
+}
 
 }  // namespace
 
@@ -84,20 +86,20 @@ absl::StatusOr<std::shared_ptr<TraceFile>> TraceFile::Create(const std::string& 
 
 TraceFile::TraceFile(std::span<std::byte> mapping)
     : mapping_(mapping),
-      seats_(reinterpret_cast<TraceSeat*>(&mapping[sizeof(TraceHeader)]), kTraceSeats),
+      members_(reinterpret_cast<TraceMember*>(&mapping[sizeof(TraceHeader)]), kTraceMembers),
       records_(reinterpret_cast<TraceRecord*>(&mapping[kRecordsOffset]),
                (mapping.size() - kRecordsOffset) / sizeof(TraceRecord)) {}
 
 TraceFile::~TraceFile() { munmap(mapping_.data(), mapping_.size()); }
 
-uint32_t TraceFile::Admit(TraceSeat seat) {
+uint32_t TraceFile::AddMember(TraceMember member) {
   const std::lock_guard lock(mutex_);
-  const auto [entry, added] = seat_serials_.try_emplace(KeyOf(seat), last_seat_ + 1);
+  const auto [entry, added] = member_serials_.try_emplace(KeyOf(member), last_member_ + 1);
   if (added) {
-    TraceSeat& slot = seats_[last_seat_ % kTraceSeats];
-    if (slot.serial != 0) seat_serials_.erase(KeyOf(slot));
-    seat.serial = ++last_seat_;
-    Replace(slot, seat);
+    TraceMember& slot = members_[last_member_ % kTraceMembers];
+    if (slot.serial != 0) member_serials_.erase(KeyOf(slot));
+    member.serial = ++last_member_;
+    Replace(slot, member);
   }
   return entry->second;
 }

@@ -31,20 +31,20 @@ class TraceFile {
   TraceFile(const TraceFile&) = delete;
   TraceFile& operator=(const TraceFile&) = delete;
 
-  // The seat's serial. It is added if the file lacks it.
-  uint32_t Admit(TraceSeat seat);
+  // The member's serial. It is added if the file lacks it.
+  uint32_t AddMember(TraceMember member);
 
   // Updates the record's slot, or gives it one if it has none or the ring has overtaken it.
   void Store(TraceRecord& record);
 
  private:
   const std::span<std::byte> mapping_;
-  const std::span<TraceSeat> seats_;
+  const std::span<TraceMember> members_;
   const std::span<TraceRecord> records_;
 
   std::mutex mutex_;
-  std::map<std::tuple<uint64_t, uint64_t, uint32_t>, uint32_t> seat_serials_;
-  uint64_t last_seat_ = 0;
+  std::map<std::tuple<uint64_t, uint64_t, uint32_t>, uint32_t> member_serials_;
+  uint64_t last_member_ = 0;
   uint64_t last_record_ = 0;
 };
 

@@ -29,7 +29,7 @@ CallTrace::CallTrace(const Ledger& ledger, int32_t device, const Call& call)
       call_{.sequence = call.signature.sequence,
             .count = call.signature.count,
             .call = ++calls,
-            .seat = target_.seat,
+            .member = target_.member,
             .peer = call.lane() == Lane::kMessage ? membership_.job_ranks[call.peer] : kNoPeer,
             .root = call.signature.root,
             .operation = call.signature.operation,
@@ -84,7 +84,7 @@ TraceRecord CallTrace::Stretch(Kind kind, int64_t begin, int64_t end, uint32_t p
   return {.begin = begin,
           .end = end,
           .call = call_.call,
-          .seat = call_.seat,
+          .member = call_.member,
           .peer = peer,
           .kind = kind};
 }

@@ -58,15 +58,15 @@ TraceTarget TraceTargetOf(const Ledger& ledger, int32_t device) {
   if (!file) return {};
   const Membership& membership = ledger.membership();
   const Roster& roster = ledger.node()->roster();
-  TraceSeat seat = {.job = roster.job,
-                    .communicator = membership.id,
-                    .rank = membership.rank,
-                    .size = static_cast<uint32_t>(membership.job_ranks.size()),
-                    .job_rank = roster.rank,
-                    .job_size = static_cast<uint32_t>(roster.members.size()),
-                    .device = device};
-  membership.name.copy(seat.name.data(), seat.name.size());
-  return {file, file->Admit(seat)};
+  TraceMember member = {.job = roster.job,
+                        .communicator = membership.id,
+                        .rank = membership.rank,
+                        .size = static_cast<uint32_t>(membership.job_ranks.size()),
+                        .job_rank = roster.rank,
+                        .job_size = static_cast<uint32_t>(roster.members.size()),
+                        .device = device};
+  membership.name.copy(member.name.data(), member.name.size());
+  return {file, file->AddMember(member)};
 }
 
 absl::Status OpenProfiler(const std::string& directory) {

@@ -25,7 +25,7 @@ absl::Status JoinTrace(const Ledger& ledger, int32_t device);
 
 struct TraceTarget {
   std::shared_ptr<TraceFile> file;  // Null if the device's calls are not traced.
-  uint32_t seat = 0;
+  uint32_t member = 0;
 };
 TraceTarget TraceTargetOf(const Ledger& ledger, int32_t device);
 

@@ -148,21 +148,21 @@ def test_suspending_the_launcher_suspends_the_ranks(start):
     finish(process, input="\n")
 
 
-@pytest.mark.parametrize("victim", ["launcher", "group", "keeper", "nobody"])
+@pytest.mark.parametrize("victim", ["launcher", "group", "supervisor", "nobody"])
 def test_no_process_is_left_behind(start, victim):
     script = "setsid sleep 600 & echo $PPID $!; read line; exit 0"
     process = start("-n 1", script, stdin=subprocess.PIPE)
-    keeper, daemon = map(int, process.stdout.readline().split())
+    supervisor, daemon = map(int, process.stdout.readline().split())
     watched = os.pidfd_open(daemon)
     if victim == "nobody":
         process.stdin.close()
     else:
-        targets = {"launcher": process.pid, "group": -process.pid, "keeper": keeper}
+        targets = {"launcher": process.pid, "group": -process.pid, "supervisor": supervisor}
         os.kill(targets[victim], signal.SIGKILL)
     assert select.select([watched], [], [], 60)[0]
     os.close(watched)
     assert process.stdout.read() == ""
-    assert process.wait(60) == {"nobody": 0, "keeper": 1}.get(victim, -signal.SIGKILL)
+    assert process.wait(60) == {"nobody": 0, "supervisor": 1}.get(victim, -signal.SIGKILL)
 
 
 @pytest.mark.parametrize(

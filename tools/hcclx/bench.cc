@@ -35,7 +35,7 @@ absl::Status Check(int code) {
 // ---- The options
 
 template <typename Enum>
-absl::StatusOr<Enum> Named(const std::string& name, const char* flag, int count) {
+absl::StatusOr<Enum> ParseEnum(const std::string& name, const char* flag, int count) {
   std::vector<std::string> names;
   for (int value = 0; value < count; ++value) {
     const std::string candidate = NameOf(static_cast<Enum>(value));
@@ -46,7 +46,7 @@ absl::StatusOr<Enum> Named(const std::string& name, const char* flag, int count)
   return Error(HCCL_E_PARA, flag, " is '", name, "': choose from ", absl::StrJoin(names, ", "));
 }
 
-absl::StatusOr<std::vector<uint64_t>> Sweep(const BenchOptions& options) {
+absl::StatusOr<std::vector<uint64_t>> SweepSizes(const BenchOptions& options) {
   constexpr uint64_t kMostBytes = uint64_t{1} << 40, kMostRows = 100000;
   const uint64_t min = options.min_bytes;
   const uint64_t max =
@@ -145,7 +145,7 @@ class Benchmark {
     HCCLX_RETURN_IF_ERROR(Barrier());
     const Clock::time_point start = Clock::now();
     HCCLX_RETURN_IF_ERROR(Repeat(options_.iterations));
-    Verdict own{Seconds(Clock::now() - start) * 1e6 / options_.iterations};
+    RankResult own{Seconds(Clock::now() - start) * 1e6 / options_.iterations};
 
     const char* algorithm = nullptr;
     HCCLX_RETURN_IF_ERROR(Check(HcclxCommGetLastAlgorithm(job_.comm, &algorithm)));
@@ -156,7 +156,7 @@ class Benchmark {
       HCCLX_RETURN_IF_ERROR(Repeat(1));
       HCCLX_ASSIGN_OR_RETURN(own.wrong, OutputIsWrong(row.bytes));
     }
-    HCCLX_RETURN_IF_ERROR(Combine(own, row));
+    HCCLX_RETURN_IF_ERROR(GatherResults(own, row));
     return row;
   }
 
@@ -166,7 +166,7 @@ class Benchmark {
   }
 
  private:
-  struct Verdict {
+  struct RankResult {
     double microseconds = 0;
     uint64_t wrong = 0;
   };
@@ -188,7 +188,7 @@ class Benchmark {
     return absl::OkStatus();
   }
 
-  // Spoils the output, so that only a call that writes it can pass, and fills the input.
+  // Overwrites the output, so that only a call that writes it can pass, and fills the input.
   absl::Status Reset() {
     staging_.assign(std::max(call_.input_count, call_.output_count) * size_, std::byte{0xA5});
     HCCLX_RETURN_IF_ERROR(output_.Write(staging_.data(), call_.output_count * size_));
@@ -218,8 +218,8 @@ class Benchmark {
     return false;
   }
 
-  absl::Status Combine(const Verdict& own, Row& row) const {
-    std::vector<Verdict> all(job_.ranks);
+  absl::Status GatherResults(const RankResult& own, Row& row) const {
+    std::vector<RankResult> all(job_.ranks);
     HCCLX_ASSIGN_OR_RETURN(const Buffer shared, Buffer::Allocate(all.size() * sizeof(own), true));
     const Buffer mine = shared.From(job_.rank * sizeof(own));
     HCCLX_RETURN_IF_ERROR(mine.Write(&own, sizeof(own)));
@@ -362,9 +362,10 @@ absl::StatusOr<int> Bench(const BenchOptions& options) {
   }
   BenchJob job{.root = options.root};
   HCCLX_ASSIGN_OR_RETURN(job.type,
-                         Named<HcclDataType>(options.type, "-d", HCCL_DATA_TYPE_FP8E8M0 + 1));
-  HCCLX_ASSIGN_OR_RETURN(job.op, Named<HcclReduceOp>(options.reduction, "-o", HCCL_REDUCE_MIN + 1));
-  HCCLX_ASSIGN_OR_RETURN(const std::vector<uint64_t> sizes, Sweep(options));
+                         ParseEnum<HcclDataType>(options.type, "-d", HCCL_DATA_TYPE_FP8E8M0 + 1));
+  HCCLX_ASSIGN_OR_RETURN(job.op,
+                         ParseEnum<HcclReduceOp>(options.reduction, "-o", HCCL_REDUCE_MIN + 1));
+  HCCLX_ASSIGN_OR_RETURN(const std::vector<uint64_t> sizes, SweepSizes(options));
 
   if (options.threads) return RunThreads(options, *op, job, sizes);
   if (!UnderLauncher()) {

@@ -9,7 +9,7 @@
 namespace hcclx {
 namespace {
 
-uint64_t Noise(uint32_t rank, uint64_t index) {
+uint64_t Hash(uint32_t rank, uint64_t index) {
   uint64_t x = ((uint64_t{rank} << 32) + index + 1) * 0x9E3779B97F4A7C15;
   x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9;
   return x ^ x >> 32;
@@ -43,7 +43,7 @@ BenchData::BenchData(HcclDataType type, HcclReduceOp op, uint32_t ranks)
 // Only the low size_ bytes count.
 uint64_t BenchData::IntegerAt(uint32_t rank, uint64_t index) const {
   // Products are of odd numbers, which never wrap to zero.
-  if (rank != kAllRanks) return Noise(rank, index) | (op_ == HCCL_REDUCE_PROD ? 1 : 0);
+  if (rank != kAllRanks) return Hash(rank, index) | (op_ == HCCL_REDUCE_PROD ? 1 : 0);
 
   // With the sign bit flipped, signed numbers compare as unsigned ones.
   const bool is_signed = type_ <= HCCL_DATA_TYPE_INT32 || type_ == HCCL_DATA_TYPE_INT64;
@@ -62,7 +62,7 @@ double BenchData::FloatAt(uint32_t rank, uint64_t index) const {
       result = Apply(op_, result, FloatAt(peer, index));
     return result;
   }
-  const uint64_t noise = Noise(rank, index);
+  const uint64_t noise = Hash(rank, index);
   // No partial result may pass `exact`, so at any one position only so many ranks take part.
   const uint64_t exact = type_ == HCCL_DATA_TYPE_BFP16  ? 1 << 8
                          : type_ == HCCL_DATA_TYPE_FP16 ? 1 << 11

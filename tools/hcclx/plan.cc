@@ -36,7 +36,7 @@ constexpr Operation kOperations[] = {
     {"scatter", Collective::kScatter},
     {"alltoall", Collective::kAllToAll}};
 
-struct Option {
+struct Candidate {
   Algorithm algorithm;
   const char* name;
   double seconds;
@@ -50,7 +50,7 @@ struct Traffic {
   double total = 0;
 };
 
-struct Proof {
+struct ScheduleStats {
   Numerics numerics;
   uint32_t steps = 0;  // Of the busiest rank.
   uint32_t hops = 0;   // The longest chain of messages that wait for each other.
@@ -60,10 +60,10 @@ struct Proof {
 
 struct Report {
   Machine machine;
-  std::vector<Option> options;  // Fastest first.
-  Option chosen;
+  std::vector<Candidate> candidates;  // Fastest first.
+  Candidate chosen;
   const char* why;
-  std::optional<Proof> proof;
+  std::optional<ScheduleStats> stats;
 };
 
 // The item that `name_of` gives this name.
@@ -106,20 +106,20 @@ LinkModel Adjusted(LinkModel model, const PlanOptions::Link& link) {
   return model;
 }
 
-// Applies the request's wishes one by one, to see which removes each algorithm.
-std::vector<Option> OptionsFor(const Request& request, const Topology& topology,
-                               const Machine& machine) {
+// Applies the request's constraints one by one, to see which removes each algorithm.
+std::vector<Candidate> ListCandidates(const Request& request, const Topology& topology,
+                                      const Machine& machine) {
   const Request free = {request.collective, request.bytes};
   Request strict = free;
   strict.rank_order = request.rank_order;
   Request forced = strict;
   forced.forced = request.forced;
-  std::vector<Option> options;
+  std::vector<Candidate> candidates;
   for (const Algorithm algorithm : Candidates(free, topology)) {
-    const auto permits = [&](const Request& wishes) {
-      return std::ranges::count(Candidates(wishes, topology), algorithm) > 0;
+    const auto permits = [&](const Request& constraints) {
+      return std::ranges::count(Candidates(constraints, topology), algorithm) > 0;
     };
-    options.push_back(
+    candidates.push_back(
         {algorithm, NameOf(request.collective, algorithm),
          EstimateSeconds(request.collective, algorithm, request.bytes, topology, machine),
          permits(request)   ? ""
@@ -127,8 +127,8 @@ std::vector<Option> OptionsFor(const Request& request, const Topology& topology,
          : !permits(forced) ? "HCCL_ALGO"
                             : "half precision"});
   }
-  std::ranges::stable_sort(options, {}, &Option::seconds);
-  return options;
+  std::ranges::stable_sort(candidates, {}, &Candidate::seconds);
+  return candidates;
 }
 
 uint32_t LongestChain(const Trace& trace) {
@@ -144,12 +144,13 @@ uint32_t LongestChain(const Trace& trace) {
   return longest;
 }
 
-Proof Measure(const Trace& trace, const Topology& topology, uint64_t bytes, Numerics numerics) {
-  Proof proof = {.numerics = numerics, .hops = LongestChain(trace)};
+ScheduleStats Measure(const Trace& trace, const Topology& topology, uint64_t bytes,
+                      Numerics numerics) {
+  ScheduleStats stats = {.numerics = numerics, .hops = LongestChain(trace)};
   const double chunk_bytes = static_cast<double>(bytes) / trace.chunks;
   for (uint32_t rank = 0; rank < trace.ranks; ++rank) {
     const uint32_t end = trace.first_event[rank + 1];
-    proof.steps = std::max(proof.steps, end - trace.first_event[rank]);
+    stats.steps = std::max(stats.steps, end - trace.first_event[rank]);
     std::vector<uint32_t> chunks_to(trace.ranks);
     for (uint32_t event = trace.first_event[rank]; event < end; ++event) {
       for (const Trace::Port& port : trace.DestinationsOf(event)) {
@@ -159,23 +160,23 @@ Proof Measure(const Trace& trace, const Topology& topology, uint64_t bytes, Nume
     for (uint32_t peer = 0; peer < trace.ranks; ++peer) {
       if (chunks_to[peer] == 0) continue;
       Traffic& level =
-          topology.server_of(peer) == topology.server_of(rank) ? proof.inside : proof.between;
+          topology.server_of(peer) == topology.server_of(rank) ? stats.inside : stats.between;
       ++level.links;
       level.busiest_link = std::max(level.busiest_link, chunks_to[peer] * chunk_bytes);
       level.total += chunks_to[peer] * chunk_bytes;
     }
   }
-  return proof;
+  return stats;
 }
 
-std::string Size(double bytes) {
+std::string FormatBytes(double bytes) {
   static constexpr const char* kUnits[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   size_t unit = 0;
   for (; unit + 1 < std::size(kUnits) && bytes >= 1024; ++unit) bytes /= 1024;
   return absl::StrFormat("%.4g %s", bytes, kUnits[unit]);
 }
 
-std::string Time(double seconds) {
+std::string FormatTime(double seconds) {
   if (seconds >= 1) return absl::StrFormat("%.2f s", seconds);
   return seconds >= 1e-3 ? absl::StrFormat("%.2f ms", seconds * 1e3)
                          : absl::StrFormat("%.2f us", seconds * 1e6);
@@ -184,35 +185,35 @@ std::string Time(double seconds) {
 void PrintText(const Report& report, const Topology& topology) {
   absl::PrintF("Algorithm: %s, %s\n\n  %-14s %12s\n", report.chosen.name, report.why, "algorithm",
                "model time");
-  for (const Option& option : report.options) {
-    absl::PrintF("%c %-14s %12s%s%s\n", option.algorithm == report.chosen.algorithm ? '*' : ' ',
-                 option.name, Time(option.seconds),
-                 *option.ruled_out_by == '\0' ? "" : "  ruled out by ", option.ruled_out_by);
+  for (const Candidate& candidate : report.candidates) {
+    absl::PrintF("%c %-14s %12s%s%s\n", candidate.algorithm == report.chosen.algorithm ? '*' : ' ',
+                 candidate.name, FormatTime(candidate.seconds),
+                 *candidate.ruled_out_by == '\0' ? "" : "  ruled out by ", candidate.ruled_out_by);
   }
-  const Proof proof = report.proof.value_or(Proof());
+  const ScheduleStats stats = report.stats.value_or(ScheduleStats());
   const auto level = [&](const char* name, const LinkModel& model, const Traffic& traffic) {
-    absl::PrintF("%s (%s, %.4g GB/s)", name, Time(model.latency), 1e-9 / model.per_byte);
-    if (report.proof) {
+    absl::PrintF("%s (%s, %.4g GB/s)", name, FormatTime(model.latency), 1e-9 / model.per_byte);
+    if (report.stats) {
       absl::PrintF(": %d links, %s on the busiest, %s in all", traffic.links,
-                   Size(traffic.busiest_link), Size(traffic.total));
+                   FormatBytes(traffic.busiest_link), FormatBytes(traffic.total));
     }
     absl::PrintF("\n");
   };
   absl::PrintF("\n");
-  level("Inside servers", report.machine.inside, proof.inside);
+  level("Inside servers", report.machine.inside, stats.inside);
   if (topology.servers().size() > 1) {
-    level("Between servers", report.machine.outside, proof.between);
+    level("Between servers", report.machine.outside, stats.between);
   }
-  if (!report.proof) {
+  if (!report.stats) {
     absl::PrintF("Not proved: the checker takes up to %d ranks.\n", kMaxTracedRanks);
     return;
   }
-  absl::PrintF("Steps per tile: %d on the busiest rank; data makes up to %d hops\n", proof.steps,
-               proof.hops);
-  if (proof.numerics.roundings > 0) {
+  absl::PrintF("Steps per tile: %d on the busiest rank; data makes up to %d hops\n", stats.steps,
+               stats.hops);
+  if (stats.numerics.roundings > 0) {
     absl::PrintF(
-        "Roundings of a sum: up to %d%s\n", proof.numerics.roundings,
-        proof.numerics.roundings == 1 && proof.numerics.rank_order ? ", in rank order" : "");
+        "Roundings of a sum: up to %d%s\n", stats.numerics.roundings,
+        stats.numerics.roundings == 1 && stats.numerics.rank_order ? ", in rank order" : "");
   }
   absl::PrintF("Proved: each output holds each contribution once, with no deadlock or race.\n");
 }
@@ -232,19 +233,19 @@ void PrintJson(const Report& report, const Topology& topology) {
               {"servers", topology.servers().size()},
               {"algorithm", report.chosen.name},
               {"seconds", SixDigits(report.chosen.seconds)}};
-  for (const Option& option : report.options) {
-    all["options"].push_back({{"algorithm", option.name},
-                              {"seconds", SixDigits(option.seconds)},
-                              {"ruled_out_by", option.ruled_out_by}});
+  for (const Candidate& candidate : report.candidates) {
+    all["options"].push_back({{"algorithm", candidate.name},
+                              {"seconds", SixDigits(candidate.seconds)},
+                              {"ruled_out_by", candidate.ruled_out_by}});
   }
-  all["proved"] = report.proof.has_value();
-  if (const std::optional<Proof>& proof = report.proof) {
-    all.update({{"steps", proof->steps},
-                {"hops", proof->hops},
-                {"roundings", proof->numerics.roundings},
-                {"rank_order", proof->numerics.rank_order},
-                {"inside", TrafficJson(proof->inside)},
-                {"between", TrafficJson(proof->between)}});
+  all["proved"] = report.stats.has_value();
+  if (const std::optional<ScheduleStats>& stats = report.stats) {
+    all.update({{"steps", stats->steps},
+                {"hops", stats->hops},
+                {"roundings", stats->numerics.roundings},
+                {"rank_order", stats->numerics.rank_order},
+                {"inside", TrafficJson(stats->inside)},
+                {"between", TrafficJson(stats->between)}});
   }
   absl::PrintF("%s\n", ToText(all));
 }
@@ -267,11 +268,12 @@ absl::StatusOr<Report> Choose(const PlanOptions& options, const Operation& opera
                  machine.outside.per_byte + machine.ranks_per_core)) {
     return Error(HCCL_E_PARA, "latencies, bandwidths and --ranks-per-core must be numbers");
   }
-  Report report = {machine, OptionsFor(request, topology, machine)};
+  Report report = {machine, ListCandidates(request, topology, machine)};
   const bool asked = !options.algorithm.empty();
   const std::string name =
       asked ? options.algorithm : NameOf(request.collective, Select(request, topology, machine));
-  HCCLX_ASSIGN_OR_RETURN(report.chosen, Find("algorithm", name, report.options, &Option::name));
+  HCCLX_ASSIGN_OR_RETURN(report.chosen,
+                         Find("algorithm", name, report.candidates, &Candidate::name));
   report.why = asked                                      ? "as asked"
                : Candidates(request, topology).size() > 1 ? "the fastest permitted, by the model"
                                                           : "the only one permitted";
@@ -292,7 +294,7 @@ absl::StatusOr<int> ShowPlan(const PlanOptions& options) {
   }
   HCCLX_ASSIGN_OR_RETURN(Report report, Choose(options, operation, topology));
   const std::string title = absl::StrFormat("%s of %s, ranks: %d, servers: %d", operation.name,
-                                            Size(static_cast<double>(options.bytes)),
+                                            FormatBytes(static_cast<double>(options.bytes)),
                                             topology.size(), topology.servers().size());
 
   if (topology.size() <= kMaxTracedRanks) {
@@ -303,7 +305,7 @@ absl::StatusOr<int> ShowPlan(const PlanOptions& options) {
     HCCLX_ASSIGN_OR_RETURN(const Trace trace, RunOnPaper(topology.size(), build, kSlotDepth));
     HCCLX_ASSIGN_OR_RETURN(const Numerics numerics,
                            Check(trace, operation.collective, options.root));
-    report.proof = Measure(trace, topology, options.bytes, numerics);
+    report.stats = Measure(trace, topology, options.bytes, numerics);
     if (!options.svg.empty()) {
       HCCLX_RETURN_IF_ERROR(WriteFile(
           options.svg, DrawSchedule(trace, topology, title + ", by " + report.chosen.name)));

@@ -54,14 +54,14 @@ absl::StatusOr<std::set<std::string>> FindRanks(uint32_t pid) {
 }
 
 // Greets every rank, and has the first of each job to answer survey the rest.
-class Canvass {
+class StatusCollector {
  public:
-  explicit Canvass(uint32_t history) : history_(history) {}
+  explicit StatusCollector(uint32_t history) : history_(history) {}
 
   Snapshot Run(const std::set<std::string>& names) {
     for (const std::string& name : names) Greet(name);
     reactor_.After(kGreetWithin, [this] {
-      patient_ = false;
+      awaiting_greetings_ = false;
       StopIfDone();
     });
     reactor_.After(kSurveyWithin, [this] { reactor_.Stop(); });
@@ -69,7 +69,7 @@ class Canvass {
     reactor_.Run();
     for (const Rank& rank : ranks_) {
       const int pid = PeerCredentials(rank.connection->socket()).pid;
-      if (rank.stage != Stage::kDone && pid != 0) snapshot_.mute_processes.insert(pid);
+      if (rank.stage != Stage::kDone && pid != 0) snapshot_.unanswering_pids.insert(pid);
     }
     return snapshot_;
   }
@@ -86,7 +86,7 @@ class Canvass {
     rank.connection = FramedConnection::Dial(
         reactor_, {{.local_name = name}, {.purpose = Hello::kStatus}},
         {.on_frame = [this, &rank](FramedConnection&,
-                                   const std::string& frame) { Hear(rank, frame); },
+                                   const std::string& frame) { OnReply(rank, frame); },
          .on_close =
              [this, &rank](FramedConnection&, const absl::Status&) {
                rank.stage = Stage::kDone;
@@ -95,7 +95,7 @@ class Canvass {
     rank.connection->Send(wire::StatusRequest().SerializeAsString());
   }
 
-  void Hear(Rank& rank, const std::string& frame) {
+  void OnReply(Rank& rank, const std::string& frame) {
     wire::JobStatus job;
     const bool understood = !frame.empty() && job.ParseFromString(frame);
     const Stage stage = std::exchange(rank.stage, Stage::kDone);
@@ -113,7 +113,9 @@ class Canvass {
 
   void StopIfDone() {
     for (const Rank& rank : ranks_) {
-      if (rank.stage == Stage::kSurveying || (rank.stage == Stage::kGreeting && patient_)) return;
+      if (rank.stage == Stage::kSurveying ||
+          (rank.stage == Stage::kGreeting && awaiting_greetings_))
+        return;
     }
     reactor_.Stop();
   }
@@ -123,7 +125,7 @@ class Canvass {
   std::list<Rank> ranks_;
   std::set<uint64_t> surveyed_;
   Snapshot snapshot_;
-  bool patient_ = true;
+  bool awaiting_greetings_ = true;
 };
 
 }  // namespace
@@ -131,7 +133,7 @@ class Canvass {
 absl::StatusOr<int> ShowStatus(const StatusOptions& options) {
   while (true) {
     HCCLX_ASSIGN_OR_RETURN(const std::set<std::string> names, FindRanks(options.pid));
-    const Snapshot snapshot = Canvass(options.history).Run(names);
+    const Snapshot snapshot = StatusCollector(options.history).Run(names);
     if (options.watch && !options.json)
       std::cout << (isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n");
     std::cout << (options.json ? AsJson(snapshot) : AsText(snapshot)) << std::flush;

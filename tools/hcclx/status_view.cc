@@ -133,8 +133,8 @@ std::vector<std::string> Verdicts(const Rows& rows) {
 }
 
 // Those that no job's list accounts for.
-std::set<uint32_t> UnknownMuteProcesses(const Snapshot& snapshot) {
-  std::set<uint32_t> pids = snapshot.mute_processes;
+std::set<uint32_t> UnknownUnansweringPids(const Snapshot& snapshot) {
+  std::set<uint32_t> pids = snapshot.unanswering_pids;
   for (const auto& [id, job] : snapshot.jobs) {
     for (const wire::RankStatus& rank : job.ranks()) pids.erase(rank.pid());
   }
@@ -237,7 +237,7 @@ std::string AsText(const Snapshot& snapshot) {
       for (const Row& row : rows) AddLines(row, lines);
     }
   }
-  for (const uint32_t pid : UnknownMuteProcesses(snapshot)) {
+  for (const uint32_t pid : UnknownUnansweringPids(snapshot)) {
     lines.push_back(absl::StrCat(
         "process ", pid, " does not answer: it is stopped, or still waits for its job to form"));
   }
@@ -252,7 +252,7 @@ std::string AsJson(const Snapshot& snapshot) {
   for (const auto& [id, job] : snapshot.jobs) jobs.push_back(JobJson(id, job));
   return ToText({{"version", 1},
                  {"jobs", jobs},
-                 {"unanswering_pids", UnknownMuteProcesses(snapshot)}}) +
+                 {"unanswering_pids", UnknownUnansweringPids(snapshot)}}) +
          "\n";
 }
 

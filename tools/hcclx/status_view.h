@@ -11,7 +11,7 @@ namespace hcclx {
 
 struct Snapshot {
   std::map<uint64_t, wire::JobStatus> jobs;
-  std::set<uint32_t> mute_processes;  // Local ranks that did not answer.
+  std::set<uint32_t> unanswering_pids;  // Local ranks that did not answer.
 };
 
 std::string AsText(const Snapshot& snapshot);

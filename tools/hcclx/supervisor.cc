@@ -1,6 +1,6 @@
-// The launcher forks a keeper, which starts the ranks. Each adopts orphans and cleans up if the
-// other dies, so a SIGKILL for either leaves nothing. The keeper has its own session: a signal for
-// the launcher's process group misses it, and reaches the ranks once, by being forwarded.
+// The launcher forks a supervisor, which starts the ranks. Each adopts orphans and cleans up if the
+// other dies, so a SIGKILL for either leaves nothing. The supervisor has its own session: a signal
+// for the launcher's process group misses it, and reaches the ranks once, by being forwarded.
 #include "tools/hcclx/supervisor.h"
 
 #include <fcntl.h>
@@ -32,7 +32,7 @@ constexpr int kCannotRun = 127;
 constexpr int kSignalStatusBase = 128;
 
 template <typename... Parts>
-void Say(const Parts&... parts) {
+void PrintMessage(const Parts&... parts) {
   std::fputs(absl::StrCat("hcclx: ", parts..., "\n").c_str(), stderr);
 }
 
@@ -73,15 +73,15 @@ std::set<pid_t> Children() {
 }
 
 // As each child dies we adopt its children, so this reaches every descendant, daemons included.
-void KillDescendants(std::set<pid_t> spared) {
+void KillDescendants(std::set<pid_t> excluded) {
   for (bool killed = true; killed;) {
     std::vector<pid_t> dying;
     for (const pid_t child : Children()) {
-      if (spared.contains(child)) continue;
+      if (excluded.contains(child)) continue;
       if (kill(child, SIGKILL) == 0) {
         dying.push_back(child);
       } else {
-        spared.insert(child);  // It became another user's.
+        excluded.insert(child);  // It became another user's.
       }
     }
     for (const pid_t child : dying) waitpid(child, nullptr, 0);
@@ -89,21 +89,22 @@ void KillDescendants(std::set<pid_t> spared) {
   }
 }
 
-void CleanUp(const Job& job, const std::set<pid_t>& spared) {
-  KillDescendants(spared);
+void CleanUp(const Job& job, const std::set<pid_t>& excluded) {
+  KillDescendants(excluded);
   std::error_code unused;
   if (!job.scratch.empty()) std::filesystem::remove_all(job.scratch, unused);
 }
 
-class Keeper {
+class Supervisor {
  public:
-  Keeper(const Job& job, const sigset_t& original_mask) : job_(job), ranks_mask_(original_mask) {}
+  Supervisor(const Job& job, const sigset_t& original_mask)
+      : job_(job), ranks_mask_(original_mask) {}
 
   // Returns the status to exit with.
   int Run(TaggedOutput& output, sigset_t watched) {
     for (size_t index = 0; index < job_.processes.size(); ++index) {
       if (const absl::Status started = Start(index, output); !started.ok()) {
-        Say(started.message());
+        PrintMessage(started.message());
         return kCannotRun;
       }
     }
@@ -113,8 +114,8 @@ class Keeper {
       if (event.si_signo == kLauncherDied) return 1;
       if (event.si_signo != 0) Handle(event);
       if (Clock::now() >= terminate_at_) {
-        Say("stopping ", running_.size(), " of ", job_.processes.size(), " ranks, because ",
-            first_failure_);
+        PrintMessage("stopping ", running_.size(), " of ", job_.processes.size(),
+                     " ranks, because ", first_failure_);
         Terminate(SIGTERM);
       }
     }
@@ -133,13 +134,13 @@ class Keeper {
   absl::Status Start(size_t index, TaggedOutput& output) {
     int report[2];  // Closed by a successful exec; otherwise it carries errno.
     if (pipe2(report, O_CLOEXEC) != 0) return SystemError("cannot make a pipe");
-    const pid_t keeper = getpid();
+    const pid_t supervisor = getpid();
     const pid_t child = fork();
     if (child < 0) return SystemError("cannot start a process");
     if (child == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (job_.tag_output) output.Redirect(index);
-      if (getppid() == keeper) Become(job_.processes[index], index == 0);
+      if (getppid() == supervisor) Exec(job_.processes[index], index == 0);
       _exit(write(report[1], &errno, sizeof(errno)) < 0 ? 1 : kCannotRun);
     }
     close(report[1]);
@@ -153,7 +154,7 @@ class Keeper {
   }
 
   // Returns only on failure.
-  void Become(const RankProcess& process, bool reads_input) const {
+  void Exec(const RankProcess& process, bool reads_input) const {
     setpgid(0, 0);  // So that a forwarded signal reaches a wrapper script's children too.
     if (!reads_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     if (!process.cpus.empty()) {
@@ -197,7 +198,7 @@ class Keeper {
     while ((child = waitpid(which, &wait_status, WNOHANG)) > 0) {
       const auto rank = running_.extract(child);
       if (rank && wait_status != 0 && !terminating_)
-        NoteFailure(*rank.mapped(), child, wait_status);
+        ReportFailure(*rank.mapped(), child, wait_status);
     }
     if (which == -1) has_children_ = child == 0;
     if (running_.empty()) {
@@ -207,20 +208,20 @@ class Keeper {
     }
   }
 
-  void NoteFailure(const RankProcess& process, pid_t pid, int wait_status) {
+  void ReportFailure(const RankProcess& process, pid_t pid, int wait_status) {
     if (status_ && !job_.keep_going) return;
     const std::string failure = absl::StrCat(
         "rank ", process.rank, " (pid ", pid, ") ",
         WIFEXITED(wait_status) ? absl::StrCat("exited with status ", WEXITSTATUS(wait_status))
                                : absl::StrCat("was killed by ", SignalName(WTERMSIG(wait_status))));
-    if (status_) return Say(failure);
+    if (status_) return PrintMessage(failure);
     status_ = ExitStatusOf(wait_status);
     if (std::string cause; std::getline(std::ifstream(process.startup_error_file), cause)) {
-      Say("start-up failed: ", cause);
-      Say(failure, " after it reported that");
+      PrintMessage("start-up failed: ", cause);
+      PrintMessage(failure, " after it reported that");
       first_failure_ = "start-up failed";
     } else {
-      Say(failure, "; it was the first to fail");
+      PrintMessage(failure, "; it was the first to fail");
       first_failure_ = failure;
     }
     if (!job_.keep_going) terminate_at_ = After(kDiagnosisTime);
@@ -249,47 +250,48 @@ class Keeper {
   Deadline kill_at_ = kNever;
 };
 
-[[noreturn]] void Keep(const Job& job, pid_t launcher, TaggedOutput& output,
-                       const sigset_t& watched, const sigset_t& original_mask) {
+[[noreturn]] void RunSupervisor(const Job& job, pid_t launcher, TaggedOutput& output,
+                                const sigset_t& watched, const sigset_t& original_mask) {
   sigset_t all;
   sigfillset(&all);
   sigprocmask(SIG_SETMASK, &all, nullptr);
   setsid();
-  prctl(PR_SET_NAME, "rank-keeper");  // Out of the way of `killall -9 hcclx`.
+  prctl(PR_SET_NAME, "rank-supervisor");  // Out of the way of `killall -9 hcclx`.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   prctl(PR_SET_PDEATHSIG, kLauncherDied);
   output.CloseReadEnds();
-  const int status = getppid() == launcher ? Keeper(job, original_mask).Run(output, watched) : 1;
+  const int status =
+      getppid() == launcher ? Supervisor(job, original_mask).Run(output, watched) : 1;
   CleanUp(job, {});
   _exit(status);
 }
 
-// Returns the keeper's wait status.
-int ForwardSignals(pid_t keeper, const sigset_t& watched) {
+// Returns the supervisor's wait status.
+int ForwardSignals(pid_t supervisor, const sigset_t& watched) {
   int wait_status = 0;
-  while (waitpid(keeper, &wait_status, WNOHANG) == 0) {
+  while (waitpid(supervisor, &wait_status, WNOHANG) == 0) {
     const int signal = sigwaitinfo(&watched, nullptr);
-    if (signal > 0 && signal != SIGCHLD) kill(keeper, signal);
+    if (signal > 0 && signal != SIGCHLD) kill(supervisor, signal);
     if (signal == SIGTSTP) raise(SIGSTOP);
   }
   return wait_status;
 }
 
-absl::StatusOr<int> RunUnderKeeper(const Job& job, TaggedOutput& output,
-                                   const sigset_t& original_mask) {
+absl::StatusOr<int> RunUnderSupervisor(const Job& job, TaggedOutput& output,
+                                       const sigset_t& original_mask) {
   for (const RankProcess& process : job.processes) {
     if (job.tag_output) HCCLX_RETURN_IF_ERROR(output.AddRank(process.rank));
   }
   const sigset_t watched = WatchedSignals();
   sigprocmask(SIG_BLOCK, &watched, nullptr);
   const pid_t launcher = getpid();
-  const pid_t keeper = fork();
-  if (keeper < 0) return SystemError("cannot start a process");
-  if (keeper == 0) Keep(job, launcher, output, watched, original_mask);
+  const pid_t supervisor = fork();
+  if (supervisor < 0) return SystemError("cannot start a process");
+  if (supervisor == 0) RunSupervisor(job, launcher, output, watched, original_mask);
   output.StartRelay();
-  const int wait_status = ForwardSignals(keeper, watched);
+  const int wait_status = ForwardSignals(supervisor, watched);
   if (WIFEXITED(wait_status)) return WEXITSTATUS(wait_status);
-  return Error(HCCL_E_INTERNAL, "the process that keeps the ranks was killed by ",
+  return Error(HCCL_E_INTERNAL, "the process that supervises the ranks was killed by ",
                SignalName(WTERMSIG(wait_status)));
 }
 
@@ -303,7 +305,7 @@ absl::StatusOr<int> Supervise(const Job& job) {
   std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, children leave no status.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   TaggedOutput output;
-  absl::StatusOr<int> status = RunUnderKeeper(job, output, original_mask);
+  absl::StatusOr<int> status = RunUnderSupervisor(job, output, original_mask);
   if (!status.ok()) CleanUp(job, inherited);
   sigprocmask(SIG_SETMASK, &original_mask, nullptr);
   return status;

@@ -84,7 +84,7 @@ std::string ExplainAsJson(const RankTable& table, const absl::StatusOr<Meeting>&
   return ToText(all, 2) + "\n";
 }
 
-absl::StatusOr<std::string> Check(const TableOptions& options) {
+absl::StatusOr<std::string> ExplainFile(const TableOptions& options) {
   HCCLX_ASSIGN_OR_RETURN(RankTable table, LoadRankTable(options.file, Duration::zero()));
   HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
   // A table without rank 0's address is still valid: the job's environment may supply it.
@@ -154,7 +154,7 @@ absl::StatusOr<std::vector<Host>> ReadHosts(const TableOptions& options) {
   return hosts;
 }
 
-absl::StatusOr<std::string> Make(const TableOptions& options) {
+absl::StatusOr<std::string> MakeFromHosts(const TableOptions& options) {
   HCCLX_ASSIGN_OR_RETURN(const std::vector<Host> hosts, ReadHosts(options));
   if (hosts.empty()) return Error(HCCL_E_PARA, "give a FILE to check, or --hosts or --hostfile");
   std::string text = MakeRankTable(hosts, options.port);
@@ -188,7 +188,7 @@ absl::Status WriteFile(const std::string& path, const std::string& text) {
 
 absl::StatusOr<int> Table(const TableOptions& options) {
   HCCLX_ASSIGN_OR_RETURN(const std::string text,
-                         options.file.empty() ? Make(options) : Check(options));
+                         options.file.empty() ? MakeFromHosts(options) : ExplainFile(options));
   if (!options.output.empty()) {
     HCCLX_RETURN_IF_ERROR(WriteFile(options.output, text));
   } else if (!(std::cout << text << std::flush)) {

@@ -21,7 +21,7 @@ constexpr int64_t kLatest = int64_t{1} << 61;
 struct File {
   std::string path;
   TraceHeader header;
-  std::vector<TraceSeat> seats;
+  std::vector<TraceMember> members;
 };
 
 template <size_t kSize>
@@ -37,7 +37,7 @@ bool Read(std::istream& in, T& value) {
 bool IsTime(int64_t time) { return time >= 0 && time < kLatest; }
 
 template <typename... Parts>
-absl::Status Refuse(const std::string& path, const Parts&... why) {
+absl::Status FileError(const std::string& path, const Parts&... why) {
   return Error(HCCL_E_PARA, Printable(path), " ", why...);
 }
 
@@ -54,53 +54,53 @@ absl::StatusOr<std::set<std::string>> ListFiles(const std::vector<std::string>& 
         paths.insert(entry.path());
       }
     }
-    if (error) return Refuse(input, "cannot be read: ", error.message());
+    if (error) return FileError(input, "cannot be read: ", error.message());
   }
   return paths;
 }
 
-absl::StatusOr<File> ReadSeats(const std::string& path) {
+absl::StatusOr<File> ReadMembers(const std::string& path) {
   File file = {.path = path};
   std::ifstream in(path, std::ios::binary);
   if (!in) return SystemError(absl::StrCat("cannot read ", Printable(path)));
   if (in.peek() == EOF) return file;  // Its process was killed while creating it.
   if (!Read(in, file.header) || file.header.magic != kTraceMagic) {
-    return Refuse(path, "is not a trace that hcclx wrote");
+    return FileError(path, "is not a trace that hcclx wrote");
   }
   if (file.header.version != kTraceVersion) {
-    return Refuse(path, "has format version ", file.header.version,
-                  " but this hcclx reads version ", kTraceVersion,
-                  "; use the hcclx command of the library that wrote it");
+    return FileError(path, "has format version ", file.header.version,
+                     " but this hcclx reads version ", kTraceVersion,
+                     "; use the hcclx command of the library that wrote it");
   }
   if (!IsTime(file.header.opened) || !IsTime(file.header.opened_wall / 2)) {
-    return Refuse(path, "is damaged: its header has an impossible time");
+    return FileError(path, "is damaged: its header has an impossible time");
   }
-  TraceSeat seat;
-  for (uint32_t slot = 0; slot < kTraceSeats && Read(in, seat); ++slot) {
-    if (seat.serial == 0) continue;
-    if (seat.job_rank >= seat.job_size || seat.job_size > kMostRanks) {
-      return Refuse(path, "is damaged: it has rank ", seat.job_rank, " of ", seat.job_size);
+  TraceMember member;
+  for (uint32_t slot = 0; slot < kTraceMembers && Read(in, member); ++slot) {
+    if (member.serial == 0) continue;
+    if (member.job_rank >= member.job_size || member.job_size > kMostRanks) {
+      return FileError(path, "is damaged: it has rank ", member.job_rank, " of ", member.job_size);
     }
-    file.seats.push_back(seat);
+    file.members.push_back(member);
   }
-  std::ranges::sort(file.seats, {}, &TraceSeat::serial);
+  std::ranges::sort(file.members, {}, &TraceMember::serial);
   return file;
 }
 
 // A run is the processes that jobs tie together. Leaves the other files in `files`.
 std::vector<File> TakeNewestRun(std::vector<File>& files) {
   std::ranges::sort(files, {}, [](const File& file) { return file.header.opened_wall; });
-  std::set<uint64_t> jobs = {files.back().seats.front().job};
+  std::set<uint64_t> jobs = {files.back().members.front().job};
   const auto unrelated = [&](const File& file) {
-    return std::ranges::none_of(file.seats,
-                                [&](const auto& seat) { return jobs.contains(seat.job); });
+    return std::ranges::none_of(file.members,
+                                [&](const auto& member) { return jobs.contains(member.job); });
   };
   std::vector<File> run;
   for (auto related = files.begin();
        (related = std::stable_partition(files.begin(), files.end(), unrelated)) != files.end();
        files.erase(related, files.end())) {
     for (auto file = related; file != files.end(); ++file) {
-      for (const TraceSeat& seat : file->seats) jobs.insert(seat.job);
+      for (const TraceMember& member : file->members) jobs.insert(member.job);
       run.push_back(std::move(*file));
     }
   }
@@ -109,16 +109,16 @@ std::vector<File> TakeNewestRun(std::vector<File>& files) {
 
 // A program may be in several jobs at once, one for each root info. One device of one process has
 // the same number in all of them.
-class Numbering {
+class RankNumbering {
  public:
-  explicit Numbering(const std::vector<File>& run) {
+  explicit RankNumbering(const std::vector<File>& run) {
     // Of the largest jobs, the one that its processes joined first.
     std::tuple<uint32_t, uint64_t> best;
     for (const File& file : run) {
-      for (const TraceSeat& seat : file.seats) {
-        if (const std::tuple merit(seat.job_size, ~seat.serial); merit > best) {
-          best = merit;
-          main_ = seat;
+      for (const TraceMember& member : file.members) {
+        if (const std::tuple priority(member.job_size, ~member.serial); priority > best) {
+          best = priority;
+          main_ = member;
         }
       }
     }
@@ -126,12 +126,13 @@ class Numbering {
     uint32_t next = main_.job_size;
     for (const bool in_main : {true, false}) {
       for (const File& file : run) {
-        for (const TraceSeat& seat : file.seats) {
-          if ((seat.job == main_.job) != in_main) continue;
-          const auto [number, added] = by_device.try_emplace(
-              {file.header.clock, file.header.pid, seat.device}, in_main ? seat.job_rank : next);
+        for (const TraceMember& member : file.members) {
+          if ((member.job == main_.job) != in_main) continue;
+          const auto [number, added] =
+              by_device.try_emplace({file.header.clock, file.header.pid, member.device},
+                                    in_main ? member.job_rank : next);
           if (added && !in_main) ++next;
-          others_[{seat.job, seat.job_rank}] = number->second;
+          others_[{member.job, member.job_rank}] = number->second;
         }
       }
     }
@@ -147,11 +148,11 @@ class Numbering {
   }
 
  private:
-  TraceSeat main_;
+  TraceMember main_;
   std::map<std::pair<uint64_t, uint32_t>, uint32_t> others_;
 };
 
-bool IsSound(const TraceRecord& record) {
+bool IsValid(const TraceRecord& record) {
   return IsTime(record.begin) && IsTime(record.end) && record.begin <= record.end &&
          IsTime(record.moving) && record.kind <= TraceRecord::Kind::kAway &&
          record.operation <= static_cast<uint8_t>(Operation::kMessage) &&
@@ -161,13 +162,13 @@ bool IsSound(const TraceRecord& record) {
 // In the order of their beginnings.
 std::vector<TraceRecord> ReadRecords(const File& file, Timeline& timeline) {
   std::ifstream in(file.path, std::ios::binary);
-  in.seekg(sizeof(TraceHeader) + kTraceSeats * sizeof(TraceSeat));
+  in.seekg(sizeof(TraceHeader) + kTraceMembers * sizeof(TraceMember));
   std::vector<TraceRecord> records;
   uint64_t slot = 0;
   uint64_t damaged = 0;
   for (TraceRecord record; slot < file.header.records && Read(in, record); ++slot) {
     if (record.serial == 0) continue;
-    if (IsSound(record)) {
+    if (IsValid(record)) {
       records.push_back(record);
     } else {
       ++damaged;
@@ -185,40 +186,41 @@ std::vector<TraceRecord> ReadRecords(const File& file, Timeline& timeline) {
 
 // The time from which the ring holds everything.
 int64_t CompleteSince(const File& file, const std::vector<TraceRecord>& records) {
-  const auto overtook = [&](const auto& record) { return record.serial > file.header.records; };
-  if (std::ranges::none_of(records, overtook)) return Timeline::kAlways;
+  const auto wrapped = [&](const auto& record) { return record.serial > file.header.records; };
+  if (std::ranges::none_of(records, wrapped)) return Timeline::kSinceStart;
   return std::ranges::min(records, {}, &TraceRecord::serial).end;
 }
 
-void AddFile(const File& file, const Numbering& numbering, Timeline& timeline) {
+void AddFile(const File& file, const RankNumbering& numbering, Timeline& timeline) {
   const std::vector<TraceRecord> records = ReadRecords(file, timeline);
   const int64_t complete_since = CompleteSince(file, records);
   timeline.wall_minus_clock[file.header.clock] = file.header.opened_wall - file.header.opened;
-  std::map<uint64_t, std::pair<const TraceSeat*, Timeline::Rank*>> seats;
-  for (const TraceSeat& seat : file.seats) {
-    Timeline::Rank& rank = timeline.ranks[numbering.Of(seat.job, seat.job_rank)];
+  std::map<uint64_t, std::pair<const TraceMember*, Timeline::Rank*>> members;
+  for (const TraceMember& member : file.members) {
+    Timeline::Rank& rank = timeline.ranks[numbering.Of(member.job, member.job_rank)];
     rank.recorded = true;
     rank.host = TextOf(file.header.host);
     rank.pid = file.header.pid;
     rank.clock = file.header.clock;
     rank.complete_since = std::max(rank.complete_since, complete_since);
-    rank.seats.push_back(&timeline.seats.emplace_back(seat));
-    seats[seat.serial] = {rank.seats.back(), &rank};
+    rank.members.push_back(&timeline.members.emplace_back(member));
+    members[member.serial] = {rank.members.back(), &rank};
   }
-  std::map<std::pair<uint32_t, uint32_t>, size_t> calls;  // By seat and id: its place in its rank.
+  // By member and id: its place in its rank.
+  std::map<std::pair<uint32_t, uint32_t>, size_t> calls;
   for (TraceRecord record : records) {
-    const auto found = seats.find(record.seat);
-    if (found == seats.end()) continue;
-    const auto [seat, rank] = found->second;
-    record.peer = numbering.Of(seat->job, record.peer);
+    const auto found = members.find(record.member);
+    if (found == members.end()) continue;
+    const auto [member, rank] = found->second;
+    record.peer = numbering.Of(member->job, record.peer);
     if (record.is_call()) {
-      calls[{record.seat, record.call}] = rank->calls.size();
-      rank->calls.push_back({record, seat});
-    } else if (const auto call = calls.find({record.seat, record.call}); call != calls.end()) {
+      calls[{record.member, record.call}] = rank->calls.size();
+      rank->calls.push_back({record, member});
+    } else if (const auto call = calls.find({record.member, record.call}); call != calls.end()) {
       Timeline::Entry& entry = rank->calls[call->second];
-      // A killed rank may have stored the stretch, but not yet the call.
+      // A killed rank may have stored the interval, but not yet the call.
       entry.record.end = std::max(entry.record.end, record.end);
-      entry.stretches.push_back(
+      entry.intervals.push_back(
           {record.begin, record.end, record.peer, record.kind == TraceRecord::Kind::kAway});
     }
   }
@@ -235,7 +237,8 @@ Call Timeline::Entry::call() const {
 
 int64_t Timeline::Entry::away() const {
   int64_t sum = 0;
-  for (const Stretch& stretch : stretches) sum += stretch.away ? stretch.end - stretch.begin : 0;
+  for (const Interval& interval : intervals)
+    sum += interval.away ? interval.end - interval.begin : 0;
   return sum;
 }
 
@@ -243,20 +246,20 @@ int64_t Timeline::Entry::waiting() const {
   return std::max<int64_t>(record.end - record.begin - record.moving - away(), 0);
 }
 
-std::string NameOf(const TraceSeat& seat) { return TextOf(seat.name); }
+std::string NameOf(const TraceMember& member) { return TextOf(member.name); }
 
 absl::StatusOr<Timeline> ReadTimeline(const std::vector<std::string>& inputs) {
   HCCLX_ASSIGN_OR_RETURN(const std::set<std::string> paths, ListFiles(inputs));
   std::vector<File> files;
   for (const std::string& path : paths) {
-    HCCLX_ASSIGN_OR_RETURN(File file, ReadSeats(path));
-    if (!file.seats.empty()) files.push_back(std::move(file));
+    HCCLX_ASSIGN_OR_RETURN(File file, ReadMembers(path));
+    if (!file.members.empty()) files.push_back(std::move(file));
   }
   if (files.empty()) {
-    return Refuse(inputs.front(), "holds no rank's trace; run the job with HCCLX_TRACE=DIR");
+    return FileError(inputs.front(), "holds no rank's trace; run the job with HCCLX_TRACE=DIR");
   }
   const std::vector<File> run = TakeNewestRun(files);
-  const Numbering numbering(run);
+  const RankNumbering numbering(run);
   Timeline timeline;
   if (!files.empty()) {
     timeline.notes.push_back(absl::StrCat("Files of earlier runs were left out: ", files.size(),

@@ -15,9 +15,9 @@
 namespace hcclx {
 
 struct Timeline {
-  static constexpr int64_t kAlways = std::numeric_limits<int64_t>::min();
+  static constexpr int64_t kSinceStart = std::numeric_limits<int64_t>::min();
 
-  struct Stretch {
+  struct Interval {
     int64_t begin;
     int64_t end;
     uint32_t peer;  // A key of `ranks`, or kNoPeer.
@@ -26,8 +26,8 @@ struct Timeline {
 
   struct Entry {
     TraceRecord record;  // Its peer is a key of `ranks`, or kNoPeer.
-    const TraceSeat* seat;
-    std::vector<Stretch> stretches;  // In order, and within the call.
+    const TraceMember* member;
+    std::vector<Interval> intervals;  // In order, and within the call.
 
     Call call() const;
     int64_t away() const;
@@ -39,8 +39,8 @@ struct Timeline {
     std::string host;
     uint32_t pid = 0;
     uint64_t clock = 0;
-    int64_t complete_since = kAlways;  // Its earlier records were overwritten.
-    std::vector<const TraceSeat*> seats;
+    int64_t complete_since = kSinceStart;  // Its earlier records were overwritten.
+    std::vector<const TraceMember*> members;
     std::vector<Entry> calls;  // By their beginnings.
   };
 
@@ -48,10 +48,10 @@ struct Timeline {
   std::map<uint32_t, Rank> ranks;
   std::map<uint64_t, int64_t> wall_minus_clock;
   std::vector<std::string> notes;
-  std::deque<TraceSeat> seats;
+  std::deque<TraceMember> members;
 };
 
-std::string NameOf(const TraceSeat& seat);
+std::string NameOf(const TraceMember& member);
 
 // Reads the newest run among these files and directories. Times are those of each rank's clock.
 absl::StatusOr<Timeline> ReadTimeline(const std::vector<std::string>& inputs);
@@ -60,10 +60,10 @@ absl::StatusOr<Timeline> ReadTimeline(const std::vector<std::string>& inputs);
 void AlignClocks(Timeline& timeline);
 
 // Nanoseconds of the recorded waits, each passed along the chain of waiting ranks to its end.
-struct Blame {
+struct CausedWaits {
   std::map<uint32_t, int64_t> by_rank;
   int64_t mutual = 0;  // The chain was a circle.
 };
-Blame AssignBlame(const Timeline& timeline);
+CausedWaits AttributeWaits(const Timeline& timeline);
 
 }  // namespace hcclx

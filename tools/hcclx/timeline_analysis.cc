@@ -31,10 +31,10 @@ using Overlaps = std::map<std::tuple<uint64_t, uint64_t, uint64_t>, Overlap>;
 
 void AddOverlaps(std::span<Timeline::Rank* const> ranks, Overlaps& overlaps) {
   for (const Timeline::Rank* rank : ranks) {
-    for (const auto& [record, seat, stretches] : rank->calls) {
+    for (const auto& [record, member, intervals] : rank->calls) {
       if (!Synchronizes(record)) continue;
       Overlap& overlap = overlaps
-                             .try_emplace({seat->job, seat->communicator, record.sequence},
+                             .try_emplace({member->job, member->communicator, record.sequence},
                                           Overlap{record.begin, record.end})
                              .first->second;
       overlap = {std::max(overlap.begin, record.begin), std::min(overlap.end, record.end)};
@@ -61,7 +61,7 @@ Offset Combine(std::vector<Offset> offsets) {
 }
 
 // Offsets at some times of a clock. Empty if it shares no call with those already aligned.
-std::map<int64_t, int64_t> Match(const Overlaps& own, const Overlaps& aligned) {
+std::map<int64_t, int64_t> EstimateOffsets(const Overlaps& own, const Overlaps& aligned) {
   std::vector<Offset> all;
   std::map<int64_t, std::vector<Offset>> windows;
   for (const auto& [call, ours] : own) {
@@ -88,7 +88,7 @@ int64_t Shifted(int64_t time, const std::map<int64_t, int64_t>& offsets) {
 }
 
 void Shift(Timeline::Rank& rank, const std::map<int64_t, int64_t>& offsets) {
-  if (rank.complete_since != Timeline::kAlways) {
+  if (rank.complete_since != Timeline::kSinceStart) {
     rank.complete_since = Shifted(rank.complete_since, offsets);
   }
   const auto shift = [&](auto& span) {
@@ -97,43 +97,43 @@ void Shift(Timeline::Rank& rank, const std::map<int64_t, int64_t>& offsets) {
   };
   for (Timeline::Entry& entry : rank.calls) {
     shift(entry.record);
-    std::ranges::for_each(entry.stretches, shift);
+    std::ranges::for_each(entry.intervals, shift);
   }
 }
 
-class Blamer {
+class WaitAttributor {
  public:
-  explicit Blamer(const Timeline& timeline) {
+  explicit WaitAttributor(const Timeline& timeline) {
     // Where one rank's waits are unknown, it would be blamed for them.
-    int64_t since = Timeline::kAlways;
+    int64_t since = Timeline::kSinceStart;
     for (const auto& [number, rank] : timeline.ranks) since = std::max(since, rank.complete_since);
     for (const auto& [number, rank] : timeline.ranks) ranks_[number].waits = WaitsOf(rank, since);
   }
 
-  Blame Run() {
+  CausedWaits Run() {
     for (auto& [number, rank] : ranks_) {
       rank.in_chain = true;
-      for (const Timeline::Stretch& wait : rank.waits) Follow(wait.peer, wait.begin, wait.end);
+      for (const Timeline::Interval& wait : rank.waits) Follow(wait.peer, wait.begin, wait.end);
       rank.in_chain = false;
     }
-    return blame_;
+    return caused_;
   }
 
  private:
   struct Rank {
-    std::vector<Timeline::Stretch> waits;
+    std::vector<Timeline::Interval> waits;
     bool in_chain = false;
   };
 
   // One at a time: of calls that wait side by side, the first to begin counts.
-  static std::vector<Timeline::Stretch> WaitsOf(const Timeline::Rank& rank, int64_t since) {
-    std::vector<Timeline::Stretch> waits;
+  static std::vector<Timeline::Interval> WaitsOf(const Timeline::Rank& rank, int64_t since) {
+    std::vector<Timeline::Interval> waits;
     for (const Timeline::Entry& entry : rank.calls) {
-      std::ranges::copy_if(entry.stretches, std::back_inserter(waits),
-                           [](const auto& stretch) { return stretch.peer != kNoPeer; });
+      std::ranges::copy_if(entry.intervals, std::back_inserter(waits),
+                           [](const auto& interval) { return interval.peer != kNoPeer; });
     }
-    std::ranges::sort(waits, {}, &Timeline::Stretch::begin);
-    for (Timeline::Stretch& wait : waits) {
+    std::ranges::sort(waits, {}, &Timeline::Interval::begin);
+    for (Timeline::Interval& wait : waits) {
       wait.begin = std::max(wait.begin, since);
       since = std::max(since, wait.end);
     }
@@ -146,53 +146,53 @@ class Blamer {
   void Follow(uint32_t number, int64_t begin, int64_t end) {
     Rank& rank = ranks_.at(number);
     if (std::exchange(rank.in_chain, true)) {
-      blame_.mutual += end - begin;
+      caused_.mutual += end - begin;
       return;
     }
     int64_t own = end - begin;
-    for (auto wait = std::ranges::upper_bound(rank.waits, begin, {}, &Timeline::Stretch::end);
+    for (auto wait = std::ranges::upper_bound(rank.waits, begin, {}, &Timeline::Interval::end);
          wait != rank.waits.end() && wait->begin < end; ++wait) {
       const int64_t from = std::max(begin, wait->begin);
       const int64_t to = std::min(end, wait->end);
       own -= to - from;
       Follow(wait->peer, from, to);
     }
-    blame_.by_rank[number] += own;
+    caused_.by_rank[number] += own;
     rank.in_chain = false;
   }
 
   std::map<uint32_t, Rank> ranks_;
-  Blame blame_;
+  CausedWaits caused_;
 };
 
 }  // namespace
 
 void AlignClocks(Timeline& timeline) {
   std::vector<uint64_t> clocks;  // In the order of their first ranks.
-  std::map<uint64_t, std::vector<Timeline::Rank*>> readers;
+  std::map<uint64_t, std::vector<Timeline::Rank*>> ranks_by_clock;
   for (auto& [number, rank] : timeline.ranks) {
     if (!rank.recorded) continue;
-    if (!readers.contains(rank.clock)) clocks.push_back(rank.clock);
-    readers[rank.clock].push_back(&rank);
+    if (!ranks_by_clock.contains(rank.clock)) clocks.push_back(rank.clock);
+    ranks_by_clock[rank.clock].push_back(&rank);
   }
   if (clocks.size() < 2) return;
   Overlaps aligned;
-  AddOverlaps(readers[clocks.front()], aligned);
+  AddOverlaps(ranks_by_clock[clocks.front()], aligned);
   for (const uint64_t clock : std::span(clocks).subspan(1)) {
     Overlaps own;
-    AddOverlaps(readers[clock], own);
-    std::map<int64_t, int64_t> offsets = Match(own, aligned);
+    AddOverlaps(ranks_by_clock[clock], own);
+    std::map<int64_t, int64_t> offsets = EstimateOffsets(own, aligned);
     if (offsets.empty()) {
       offsets[0] = timeline.wall_minus_clock[clock] - timeline.wall_minus_clock[clocks.front()];
       timeline.notes.push_back(absl::StrCat("No collective ties host ",
-                                            Printable(readers[clock].front()->host),
+                                            Printable(ranks_by_clock[clock].front()->host),
                                             " to the others, so its time of day was trusted."));
     }
-    for (Timeline::Rank* rank : readers[clock]) Shift(*rank, offsets);
-    AddOverlaps(readers[clock], aligned);
+    for (Timeline::Rank* rank : ranks_by_clock[clock]) Shift(*rank, offsets);
+    AddOverlaps(ranks_by_clock[clock], aligned);
   }
 }
 
-Blame AssignBlame(const Timeline& timeline) { return Blamer(timeline).Run(); }
+CausedWaits AttributeWaits(const Timeline& timeline) { return WaitAttributor(timeline).Run(); }
 
 }  // namespace hcclx

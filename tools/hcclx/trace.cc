@@ -28,11 +28,11 @@ struct Totals {
 };
 
 // The worst first.
-std::vector<Totals> Total(const Timeline& timeline, Blame blame) {
+std::vector<Totals> ComputeTotals(const Timeline& timeline, CausedWaits caused) {
   std::vector<Totals> all;
   for (const auto& [number, rank] : timeline.ranks) {
     Totals& totals = all.emplace_back(Totals{number, rank.calls.size()});
-    totals.caused = blame.by_rank[number];
+    totals.caused = caused.by_rank[number];
     for (const Timeline::Entry& entry : rank.calls) {
       totals.moving += entry.record.moving;
       totals.waiting += entry.waiting();
@@ -42,13 +42,13 @@ std::vector<Totals> Total(const Timeline& timeline, Blame blame) {
   return all;
 }
 
-std::string Introduce(const Timeline& timeline, uint32_t number) {
+std::string NameWithHost(const Timeline& timeline, uint32_t number) {
   const Timeline::Rank& rank = timeline.ranks.at(number);
   if (!rank.recorded) return absl::StrCat("rank ", number);
   return absl::StrCat("rank ", number, " (host ", Printable(rank.host), ", pid ", rank.pid, ")");
 }
 
-std::string Listed(const std::set<uint32_t>& ranks) {
+std::string FormatRanks(const std::set<uint32_t>& ranks) {
   const auto last = std::next(ranks.begin(), std::min(ranks.size(), kMostListed));
   return absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ",
                       absl::StrJoin(ranks.begin(), last, ", "),
@@ -88,17 +88,17 @@ class ChromeWriter {
 
   void WriteRank(uint32_t number, const Timeline::Rank& rank) {
     pid_ = number;
-    Metadata("process_name", 0, {{"name", Introduce(timeline_, number)}});
+    Metadata("process_name", 0, {{"name", NameWithHost(timeline_, number)}});
     Metadata("process_sort_index", 0, {{"sort_index", number}});
     // Slices of one track must nest, so calls that run side by side get a track each.
-    std::map<const TraceSeat*, std::vector<Track>> tracks_by_seat;
+    std::map<const TraceMember*, std::vector<Track>> tracks_by_member;
     for (const Timeline::Entry& entry : rank.calls) {
-      std::vector<Track>& tracks = tracks_by_seat[entry.seat];
+      std::vector<Track>& tracks = tracks_by_member[entry.member];
       auto track = std::ranges::find_if(
           tracks, [&](const Track& one) { return one.free_from <= entry.record.begin; });
       if (track == tracks.end()) {
         track = tracks.insert(track, {++last_tid_});
-        Metadata("thread_name", track->tid, {{"name", NameOf(*entry.seat)}});
+        Metadata("thread_name", track->tid, {{"name", NameOf(*entry.member)}});
       }
       track->free_from = entry.record.end;
       WriteCall(entry, track->tid);
@@ -110,8 +110,8 @@ class ChromeWriter {
     const Call call = entry.call();
     Json args = {
         {"call", Describe(call)},
-        {"communicator", NameOf(*entry.seat)},
-        {"rank", entry.seat->rank},
+        {"communicator", NameOf(*entry.member)},
+        {"rank", entry.member->rank},
         {"moving_us", record.moving / 1e3},
         {"waiting_us", entry.waiting() / 1e3},
         {"result", record.kind == Kind::kDone      ? "ok"
@@ -127,7 +127,7 @@ class ChromeWriter {
       args["algorithm"] = NameOf(like, static_cast<Algorithm>(record.algorithm));
     }
     Slice("call", record.begin, record.end, name, tid, std::move(args));
-    for (const auto& [begin, end, peer, away] : entry.stretches) {
+    for (const auto& [begin, end, peer, away] : entry.intervals) {
       if (away) {
         Slice("away", begin, end, "not running", tid, Json::object());
       } else if (peer == kNoPeer) {
@@ -165,53 +165,57 @@ class ChromeWriter {
 };
 
 // For each communicator whose calls went wrong, where each rank was in the first such collective.
-void ReportEndings(const Timeline& timeline, std::ostream& out) {
-  struct Ending {
+void ReportIncompleteCalls(const Timeline& timeline, std::ostream& out) {
+  struct IncompleteCall {
     const Timeline::Entry* first = nullptr;
-    std::map<std::string, std::set<uint32_t>> ranks_by_fate;
+    std::map<std::string, std::set<uint32_t>> ranks_by_outcome;
   };
-  const auto key = [](const TraceSeat* seat) { return std::pair(seat->job, seat->communicator); };
-  std::map<std::pair<uint64_t, uint64_t>, Ending> endings;
+  const auto key = [](const TraceMember* member) {
+    return std::pair(member->job, member->communicator);
+  };
+  std::map<std::pair<uint64_t, uint64_t>, IncompleteCall> incomplete_calls;
   for (const auto& [number, rank] : timeline.ranks) {
     for (const Timeline::Entry& entry : rank.calls) {
       if (entry.record.kind == Kind::kDone || entry.call().lane() == Lane::kMessage) continue;
-      const Timeline::Entry*& first = endings[key(entry.seat)].first;
+      const Timeline::Entry*& first = incomplete_calls[key(entry.member)].first;
       if (first == nullptr || entry.record.sequence < first->record.sequence) first = &entry;
     }
   }
-  for (auto& [communicator, ending] : endings) {
+  for (auto& [communicator, incomplete] : incomplete_calls) {
     for (const auto& [number, rank] : timeline.ranks) {
-      if (std::ranges::find(rank.seats, communicator, key) == rank.seats.end()) continue;
-      const char* fate = "never entered it";
+      if (std::ranges::find(rank.members, communicator, key) == rank.members.end()) continue;
+      const char* outcome = "never entered it";
       for (const Timeline::Entry& entry : rank.calls) {
-        if (key(entry.seat) != communicator) continue;
-        if (entry.record.sequence == ending.first->record.sequence) {
-          constexpr const char* kFates[] = {"never left it", "finished it", "failed in it"};
-          fate = kFates[static_cast<size_t>(entry.record.kind)];
+        if (key(entry.member) != communicator) continue;
+        if (entry.record.sequence == incomplete.first->record.sequence) {
+          constexpr const char* kOutcomes[] = {"never left it", "finished it", "failed in it"};
+          outcome = kOutcomes[static_cast<size_t>(entry.record.kind)];
         }
       }
-      ending.ranks_by_fate[fate].insert(number);
+      incomplete.ranks_by_outcome[outcome].insert(number);
     }
     const auto format = [](std::string* text, const auto& group) {
-      absl::StrAppend(text, Listed(group.second), " ", group.first);
+      absl::StrAppend(text, FormatRanks(group.second), " ", group.first);
     };
-    out << "In " << Quoted(NameOf(*ending.first->seat)) << ", " << Describe(ending.first->call())
-        << " did not complete: " << absl::StrJoin(ending.ranks_by_fate, "; ", format) << ".\n";
+    out << "In " << Quoted(NameOf(*incomplete.first->member)) << ", "
+        << Describe(incomplete.first->call())
+        << " did not complete: " << absl::StrJoin(incomplete.ranks_by_outcome, "; ", format)
+        << ".\n";
   }
 }
 
-void ReportGaps(const Timeline& timeline, std::ostream& out) {
+void ReportMissingData(const Timeline& timeline, std::ostream& out) {
   std::set<uint32_t> missing;
   std::set<uint32_t> overwritten;
   for (const auto& [number, rank] : timeline.ranks) {
     if (!rank.recorded) missing.insert(number);
-    if (rank.complete_since != Timeline::kAlways) overwritten.insert(number);
+    if (rank.complete_since != Timeline::kSinceStart) overwritten.insert(number);
   }
   if (!missing.empty()) {
-    out << "There is no file of " << Listed(missing) << ", so no wait is followed further.\n";
+    out << "There is no file of " << FormatRanks(missing) << ", so no wait is followed further.\n";
   }
   if (!overwritten.empty()) {
-    out << "The oldest records of " << Listed(overwritten)
+    out << "The oldest records of " << FormatRanks(overwritten)
         << " were overwritten; raise HCCLX_TRACE_RECORDS to keep more.\n";
   }
   for (const std::string& note : timeline.notes) out << note << "\n";
@@ -223,7 +227,7 @@ void ReportWaits(const Timeline& timeline, const std::vector<Totals>& totals, do
   for (const Totals& of : totals) all += of.caused;
   if (const Totals& worst = totals.front(); worst.caused > 0) {
     out << absl::StrFormat("%s made the others wait longest: %.3f ms, %.0f%% of the waiting.\n",
-                           Introduce(timeline, worst.rank), worst.caused / 1e6,
+                           NameWithHost(timeline, worst.rank), worst.caused / 1e6,
                            100 * worst.caused / all);
   } else {
     out << "No one rank made the others wait.\n";
@@ -251,16 +255,16 @@ absl::StatusOr<int> MergeTraces(const TraceOptions& options) {
   }
   HCCLX_ASSIGN_OR_RETURN(Timeline timeline, ReadTimeline(options.inputs));
   AlignClocks(timeline);
-  const Blame blame = AssignBlame(timeline);
-  const std::vector<Totals> totals = Total(timeline, blame);
+  const CausedWaits caused = AttributeWaits(timeline);
+  const std::vector<Totals> totals = ComputeTotals(timeline, caused);
   if (!options.output.empty()) {
     std::ofstream out(options.output);
     if (out) ChromeWriter(timeline, out).Write(totals);
     if (!out.flush()) return SystemError(absl::StrCat("cannot write ", Printable(options.output)));
   }
-  ReportWaits(timeline, totals, blame.mutual, std::cout);
-  ReportEndings(timeline, std::cout);
-  ReportGaps(timeline, std::cout);
+  ReportWaits(timeline, totals, caused.mutual, std::cout);
+  ReportIncompleteCalls(timeline, std::cout);
+  ReportMissingData(timeline, std::cout);
   return 0;
 }
 

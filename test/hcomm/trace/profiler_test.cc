@@ -23,13 +23,13 @@ class Profiler : public testing::Test {
   // The sequence numbers of each rank's finished calls.
   std::map<uint32_t, std::vector<uint64_t>> Recorded() const {
     std::ifstream file(std::filesystem::directory_iterator(folder_)->path());
-    std::vector<TraceSeat> seats(kTraceSeats);
+    std::vector<TraceMember> members(kTraceMembers);
     file.seekg(sizeof(TraceHeader));
-    file.read(reinterpret_cast<char*>(seats.data()), kTraceSeats * sizeof(TraceSeat));
+    file.read(reinterpret_cast<char*>(members.data()), kTraceMembers * sizeof(TraceMember));
     std::map<uint32_t, std::vector<uint64_t>> sequences;
     for (TraceRecord record; file.read(reinterpret_cast<char*>(&record), sizeof(record));) {
       if (record.kind != TraceRecord::Kind::kDone) continue;
-      sequences[seats.at(record.seat - 1).rank].push_back(record.sequence);
+      sequences[members.at(record.member - 1).rank].push_back(record.sequence);
     }
     return sequences;
   }

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 HEADER = struct.Struct("<8sIIQQqq64s")
-SEAT = struct.Struct("<QQQIIIIq128s")
+MEMBER = struct.Struct("<QQQIIIIq128s")
 RECORD = struct.Struct("<QqqqQQIIIIBBBBBBH")
-RECORDS_AT = HEADER.size + 1024 * SEAT.size
+RECORDS_AT = HEADER.size + 1024 * MEMBER.size
 DONE, WAIT, NO_PEER = 1, 3, 2**32 - 1
 MS = 10**6
 
@@ -176,10 +176,10 @@ def write_rank(folder, rank, calls, clock=lambda time: time, job=1, name=b"world
     start = HEADER.pack(
         b"HCCLXTRC", facts["version"], 40, len(records), rank, 0, facts["wall"], facts["host"]
     )
-    seat = SEAT.pack(1, job, 9, rank, 2, rank, 2, 0, name)
+    member = MEMBER.pack(1, job, 9, rank, 2, rank, 2, 0, name)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{job}-{rank}.hcclx-trace"
-    path.write_bytes((start + seat).ljust(RECORDS_AT, b"\0") + b"".join(records))
+    path.write_bytes((start + member).ljust(RECORDS_AT, b"\0") + b"".join(records))
     return path
 
 
@@ -250,7 +250,7 @@ def test_bad_input_is_named_and_spares_the_output(command, folder, tmp_path):
 def test_damaged_files_give_valid_json_or_an_error(command, folder, tmp_path):
     path = write_pair(folder)[0]
     clean = path.read_bytes()
-    places = [*range(HEADER.size + SEAT.size - 120), *range(RECORDS_AT, len(clean))]
+    places = [*range(HEADER.size + MEMBER.size - 120), *range(RECORDS_AT, len(clean))]
     generator = random.Random(9)
     for _ in range(30):
         damaged = bytearray(clean)
