@@ -229,8 +229,13 @@ void AddFile(const File& file, const RankNumbering& numbering, Timeline& timelin
 }  // namespace
 
 Call Timeline::Entry::call() const {
-  return {.signature = {record.sequence, record.count, record.root, record.operation, record.type,
-                        record.reduction, record.algorithm},
+  return {.signature = {.sequence = record.sequence,
+                        .count = record.count,
+                        .root = record.root,
+                        .operation = record.operation,
+                        .type = record.type,
+                        .reduction = record.reduction,
+                        .algorithm = record.algorithm},
           .peer = record.peer,
           .receives = record.receives != 0};
 }
