@@ -110,9 +110,9 @@ def test_limits(table, explain, tmp_path):
     largest = tmp_path / "largest"
     table("--hosts", ",".join(f"n{n}" for n in range(64)), "--devices", 1024, "-o", largest)
     assert "65536 ranks on 64 servers" in table(largest)
-    one_more = b'{"device_id": 9999, "rank_id": 65536}, {"device_id"'
-    text = largest.read_bytes().replace(b'{"device_id"', one_more, 1)
-    assert "limit of 65536" in explain(text, status=1)
+    one_more = json.loads(largest.read_text())
+    one_more["server_list"][0]["device"].append({"device_id": 9999, "rank_id": 65536})
+    assert "limit of 65536" in explain(one_more, status=1)
     nested = json.loads("[" * 63 + "]" * 63)
     assert explain(server_list({"server_id": "a"}) | {"remark": nested})["ranks"] == 1
     row = b"[" + b"0," * 60_000 + b"0],"

@@ -149,7 +149,7 @@ TEST(Misuse, BadCreationArgumentsAreRefused) {
 }
 
 TEST(Misuse, ABadVariableIsNamed) {
-  RunJob({1, kThreads, {{"HCCL_DETERMINISTIC", "1"}}, 1, false}, [](Rank& rank) {
+  RunJob({1, kThreads, {{"HCCL_DETERMINISTIC", "maybe"}}, 1, false}, [](Rank& rank) {
     EXPECT_TRUE(Refused(HcclCommInitClusterInfo(rank.table.c_str(), 0, &rank.comm), HCCL_E_PARA,
                         "HCCL_DETERMINISTIC"));
   });
