@@ -66,7 +66,7 @@ target_include_directories(hcclx_core SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/genera
 target_compile_options(hcclx_core PRIVATE -fvisibility=hidden)
 target_precompile_headers(hcclx_core REUSE_FROM hcclx_pch)
 target_link_libraries(hcclx_core PUBLIC
-  absl::status absl::statusor absl::strings absl::str_format Boost::headers hwy::hwy
+  absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format Boost::headers hwy::hwy
   nlohmann_json::nlohmann_json protobuf::libprotobuf-lite Threads::Threads)
 include(tools/cmake/cuda.cmake)
 

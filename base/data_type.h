@@ -20,6 +20,10 @@ constexpr bool IsHalfPrecision(HcclDataType type) {
   return type == HCCL_DATA_TYPE_FP16 || type == HCCL_DATA_TYPE_BFP16;
 }
 
+constexpr bool IsFloat(HcclDataType type) {
+  return IsHalfPrecision(type) || type == HCCL_DATA_TYPE_FP32 || type == HCCL_DATA_TYPE_FP64;
+}
+
 // As hccl_test spells them, such as "fp32" and "sum"; an unknown value as its number.
 std::string NameOf(HcclDataType type);
 std::string NameOf(HcclReduceOp op);

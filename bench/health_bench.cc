@@ -40,7 +40,7 @@ void CheckBlockedPoll(benchmark::State& state) {
   const Obstacle obstacle;
   Vigil vigil;
   for ([[maybe_unused]] auto iteration : state) {
-    benchmark::DoNotOptimize(vigil.Blocked(*ledger, call, obstacle).ok());
+    benchmark::DoNotOptimize(vigil.Blocked(*ledger, call, obstacle, nullptr).ok());
   }
   vigil.Advanced();
 }

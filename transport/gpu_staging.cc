@@ -43,9 +43,9 @@ class StagedLink final : public Link {
     return &message_;
   }
 
-  bool Release(bool /*replied*/) override {
+  void Release(bool /*replied*/) override {
     message_ = {};
-    return link_->Release(/*replied=*/false);
+    link_->Release(/*replied=*/false);
   }
 
   uint64_t Mark() const override { return link_->Mark(); }

@@ -57,8 +57,9 @@ struct Loan {
   bool data = false;  // The payload stays unchanged until the link has settled.
   // For any but the receiver, the sender must call Settle whenever it waits, for whatever reason.
   Copier copier = Copier::kReceiver;
-  Stores stores = Stores::kCached;  // For the call's size.
-  std::byte* reply = nullptr;       // Where the answer belongs.
+  Stores stores = Stores::kCached;    // For the call's size.
+  std::byte* reply = nullptr;         // Where the answer belongs.
+  std::span<const std::byte> output;  // The call's, around `reply`. A failure leaves it undefined.
 };
 
 class Link {
@@ -85,9 +86,10 @@ class Link {
   virtual const Message* Peek(const Signature& expected, std::span<std::byte> into) = 0;
   // False if the peer has taken its memory back.
   virtual bool Borrow() { return true; }
-  // False if it did so while the message was in use, which makes what was read worthless.
+  // False if it did so meanwhile, which makes what was read worthless.
+  virtual bool EndBorrowing() { return true; }
   // `replied` says that Message::reply holds an answer, which the next Commit announces.
-  virtual bool Release(bool replied) = 0;
+  virtual void Release(bool replied) = 0;
 
   // Marks what has been sent so far, for Settle.
   virtual uint64_t Mark() const = 0;
@@ -98,6 +100,8 @@ class Link {
 
   // Takes back all loans. True once the peer has stopped using them.
   virtual bool Abort() { return true; }
+  // After Abort, makes it harmless for the peer to go on. False if only waiting will do that.
+  virtual bool DetachPeer() { return false; }
 
   // Why the link will never move again, if that is known. Any thread may ask.
   absl::Status failure() const { return failed() ? failure_ : absl::OkStatus(); }

@@ -5,6 +5,7 @@
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
 #include "hcomm/hcomm_res.h"
+#include "transport/device/allocations.h"
 #include "transport/device/arena.h"
 #include "transport/device/context.h"
 #include "transport/device/free_space.h"
@@ -39,16 +40,20 @@ absl::Status CheckAllocation(void** result, size_t size) {
 
 absl::Status CheckWrite(void* destination, size_t room, size_t count) {
   HCCLX_ACL_REQUIRE(destination);
-  if (count <= room) return RequireContext();
-  return AclError(ACL_ERROR_RT_PARAM_INVALID, "count ", count, " exceeds the destination's ", room,
-                  " bytes");
+  if (count > room) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID, "count ", count, " exceeds the destination's ",
+                    room, " bytes");
+  }
+  HCCLX_RETURN_IF_ERROR(RequireContext());
+  return CheckBuffer("the destination", destination, count);
 }
 
 absl::Status CheckCopy(void* destination, size_t room, const void* source, size_t count,
                        aclrtMemcpyKind kind) {
   HCCLX_ACL_REQUIRE(source);
   HCCLX_RETURN_IF_ERROR(CheckEnum("kind", kind, ACL_MEMCPY_INTER_DEVICE_TO_DEVICE));
-  return CheckWrite(destination, room, count);
+  HCCLX_RETURN_IF_ERROR(CheckWrite(destination, room, count));
+  return CheckBuffer("the source", source, count);
 }
 
 // Null on the host, and for a thread with no context.
@@ -62,10 +67,18 @@ absl::StatusOr<void*> Allocate(size_t bytes, GpuSpace space) {
   return gpu == nullptr ? ArenaAllocate(bytes) : GpuAllocate(*gpu, bytes, space);
 }
 
+absl::Status Register(absl::StatusOr<void*> allocated, size_t size, void** pointer) {
+  HCCLX_ASSIGN_OR_RETURN(*pointer, std::move(allocated));
+  AddAllocation(*pointer, size, AllocationKind::kBlock, [data = *pointer] {
+    if (!GpuFree(data)) ArenaFree(data).IgnoreError();
+  });
+  return absl::OkStatus();
+}
+
 absl::Status Free(void* pointer) {
   HCCLX_ACL_REQUIRE(pointer);
-  if (!GpuFree(pointer)) return ArenaFree(pointer);
-  CollectGpuMemory();
+  HCCLX_RETURN_IF_ERROR(RemoveAllocation(pointer, AllocationKind::kBlock));
+  if (DevicesAreGpus()) CollectGpuMemory();
   return absl::OkStatus();
 }
 
@@ -88,18 +101,16 @@ aclError aclrtMalloc(void** pointer, size_t size, aclrtMemMallocPolicy policy) {
     HCCLX_RETURN_IF_ERROR(CheckEnum("policy", policy & 0xff, ACL_MEM_MALLOC_HUGE1G_ONLY_P2P));
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
     HCCLX_RETURN_IF_ERROR(CheckInjectedAllocatorOom(ThisThreadsBinding().context->device()));
-    // Programs may rely on the padding that Ascend chips add. The max guards against wrapping.
+    // Ascend chips pad too, so a small overrun by the host hits no neighbour. The max stops a wrap.
     const size_t padded = std::max(size, RoundUp(size, kPadding) + kPadding);
-    HCCLX_ASSIGN_OR_RETURN(*pointer, Allocate(padded, GpuSpace::kCard));
-    return absl::OkStatus();
+    return Register(Allocate(padded, GpuSpace::kCard), size, pointer);
   });
 }
 
 aclError aclrtMallocHost(void** pointer, size_t size) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
-    HCCLX_ASSIGN_OR_RETURN(*pointer, Allocate(size, GpuSpace::kPinned));
-    return absl::OkStatus();
+    return Register(Allocate(size, GpuSpace::kPinned), size, pointer);
   });
 }
 
@@ -114,9 +125,9 @@ aclError aclrtFreeHost(void* pointer) {
 int32_t HcommMemAlloc(void** pointer, size_t size) {
   return HcclCall(__func__, [&]() -> absl::Status {
     if (pointer == nullptr || size == 0) return Error(HCCL_E_PARA, "ptr is null or size is 0");
-    HCCLX_ASSIGN_OR_RETURN(*pointer, CurrentGpu() == nullptr ? ArenaAllocateAligned(size)
-                                                             : Allocate(size, GpuSpace::kCard));
-    return absl::OkStatus();
+    return Register(
+        CurrentGpu() == nullptr ? ArenaAllocateAligned(size) : Allocate(size, GpuSpace::kCard),
+        size, pointer);
   });
 }
 

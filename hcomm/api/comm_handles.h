@@ -24,9 +24,6 @@ absl::Status UnknownComm(HcclComm comm);
 
 absl::StatusOr<std::shared_ptr<Communicator>> FindComm(HcclComm comm);
 
-// What HcclSetConfig chose, for communicators that neither a variable nor a config decides.
-Determinism ProcessDeterminism();
-
 // Drops the memory handles and windows of a destroyed communicator.
 void ForgetRegistrations(HcclComm comm);
 

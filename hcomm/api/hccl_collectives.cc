@@ -50,7 +50,8 @@ absl::Status ChooseKernel(const Target& target, CollectiveArguments& call) {
 }
 
 [[gnu::noinline]] absl::Status Skip(HcclComm comm, Operation operation) {
-  if (Communicator* communicator = Communicators::Peek(comm)) communicator->Skip(operation);
+  if (Communicator* communicator = Communicators::Peek(comm))
+    communicator->Skip(operation, Group::Open());
   return absl::OkStatus();
 }
 
@@ -60,6 +61,9 @@ absl::Status Submit(const Target& target, Operation operation, CollectiveArgumen
   call.label = ThisThreadsLabel();
   HCCLX_RETURN_IF_ERROR(Reduces(operation) ? ChooseKernel(target, call)
                                            : target.CheckMovable(call.type));
+  HCCLX_RETURN_IF_ERROR(
+      CheckBuffer(operation == kBroadcast ? "buf" : "sendBuf", call.send, call.send_bytes));
+  HCCLX_RETURN_IF_ERROR(CheckBuffer("recvBuf", call.receive, call.receive_bytes));
   HCCLX_RETURN_IF_ERROR(CheckInjectedHcclOom());
   return target.comm->Issue(call, baggage, *target.stream, Group::Open());
 }
@@ -82,6 +86,14 @@ template <Operation kOperation>
   if (kOperation == kAllToAll && call.send == call.receive) {
     return Error(HCCL_E_PARA, "sendBuf and recvBuf are the same; all-to-all needs two buffers");
   }
+  const uint64_t block = call.count * SizeOf(call.type);
+  const uint64_t all = block * target.comm->size();
+  const bool scatters =
+      kOperation == kScatter || kOperation == kReduceScatter || kOperation == kAllToAll;
+  const bool gathers = kOperation == kAllGather || kOperation == kAllToAll;
+  if (sends) call.send_bytes = scatters ? all : block;
+  if (kOperation != kReduce || call.root == target.comm->rank())
+    call.receive_bytes = gathers ? all : block;
   return Submit(target, kOperation, call, nullptr);
 }
 
@@ -115,6 +127,12 @@ absl::StatusOr<std::vector<Layout::Extent>> ExtentsOf(const Target& target, cons
   return extents;
 }
 
+uint64_t EndOf(std::span<const Layout::Extent> extents) {
+  uint64_t end = 0;
+  for (const auto [offset, bytes] : extents) end = std::max(end, offset + bytes);
+  return end;
+}
+
 // AllGatherV and ReduceScatterV: one buffer has every rank's block, and the other this rank's.
 absl::Status Uneven(Operation operation, CollectiveArguments call, const void* counts,
                     const void* displacements, HcclComm comm, aclrtStream stream) {
@@ -138,6 +156,9 @@ absl::Status Uneven(Operation operation, CollectiveArguments call, const void* c
   HCCLX_ASSIGN_OR_RETURN(baggage->input, ExtentsOf(target, blocks, call.type));
   baggage->output = baggage->input;
   for (Layout::Extent& extent : gathers ? baggage->input : baggage->output) extent.offset = 0;
+  const uint64_t own_bytes = call.count * SizeOf(call.type);
+  call.send_bytes = gathers ? own_bytes : EndOf(baggage->input);
+  call.receive_bytes = gathers ? EndOf(baggage->output) : own_bytes;
   call.count = std::accumulate(all.begin(), all.end(), uint64_t{0});
   const uint64_t hash = StableHash({static_cast<const char*>(counts), all.size_bytes()});
   call.root = static_cast<uint32_t>(hash ^ hash >> 32);
@@ -163,7 +184,11 @@ absl::Status UnevenAllToAll(const Target& target, const Blocks& sent, const Bloc
     return Error(HCCL_E_PARA, "rank ", rank, " sends itself ", sent.counts[rank],
                  " elements but receives ", received.counts[rank]);
   }
-  CollectiveArguments call = {.send = sent.buffer, .receive = received.buffer, .type = type};
+  CollectiveArguments call = {.send = sent.buffer,
+                              .receive = received.buffer,
+                              .type = type,
+                              .send_bytes = EndOf(baggage->input),
+                              .receive_bytes = EndOf(baggage->output)};
   return Submit(target, kAllToAllV, call, std::move(baggage));
 }
 

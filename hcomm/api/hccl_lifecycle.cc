@@ -55,9 +55,9 @@ absl::StatusOr<HcclComm> Found(const Join& join, uint32_t rank, Options options,
                                const Binding& binding) {
   HCCLX_RETURN_IF_ERROR(CheckNameIsFree(options.name, binding.device(), rank));
   Settings& settings = options.settings;
-  if (!settings.determinism) settings.determinism = ProcessDeterminism();
   HCCLX_ASSIGN_OR_RETURN(Seat seat, join(binding.physical_device(), settings));
   const Roster& roster = seat.roster;
+  settings.buffer_bytes = roster.buffer_bytes;
   Membership membership = {.id = roster.job,
                            .name = options.name,
                            .job_ranks = std::vector<uint32_t>(roster.members.size()),
@@ -271,9 +271,11 @@ HcclResult HcclCommDestroy(HcclComm comm) {
     if (comm == nullptr) return absl::OkStatus();
     HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
     HCCLX_ASSIGN_OR_RETURN(const auto bound, ScopedBinding::Enter(communicator->binding()));
+    if (!communicator->ClaimDestruction()) return UnknownComm(comm);
     absl::Status status = Announce(comm, HCCL_COMM_STATE_PHASE_DESTROY_PRE);
-    if (!Communicators::Remove(comm)) return UnknownComm(comm);
-    communicator->Close();
+    // The handle outlasts the wait, which HcclxCommAbort can then end.
+    status.Update(communicator->Close());
+    Communicators::Remove(comm);
     ForgetRegistrations(comm);
     status.Update(Announce(comm, HCCL_COMM_STATE_PHASE_DESTROY_POST));
     return status;

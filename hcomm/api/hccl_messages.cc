@@ -14,7 +14,8 @@ absl::Status Check(const Target& target, const HcclSendRecvItem& item) {
   if (item.buf == nullptr) return Error(HCCL_E_PTR, "the buffer is null");
   HCCLX_RETURN_IF_ERROR(CheckCount(item.count));
   HCCLX_RETURN_IF_ERROR(target.CheckMovable(item.dataType));
-  return target.CheckRank("the peer", item.remoteRank);
+  HCCLX_RETURN_IF_ERROR(target.CheckRank("the peer", item.remoteRank));
+  return CheckBuffer("the buffer", item.buf, item.count * SizeOf(item.dataType));
 }
 
 Transfer TransferOf(const HcclSendRecvItem& item, uint32_t tag) {

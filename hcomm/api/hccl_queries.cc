@@ -10,8 +10,6 @@
 namespace hcclx {
 namespace {
 
-std::atomic<Determinism> process_determinism{Determinism::kOff};
-
 // A thread with no device finds the name on any.
 absl::StatusOr<HcclComm> FindByName(const char* name) {
   const absl::StatusOr<int32_t> device = CurrentDevice();
@@ -45,8 +43,6 @@ void CopyText(const std::string& text, void* to, size_t capacity) {
 }
 
 }  // namespace
-
-Determinism ProcessDeterminism() { return process_determinism; }
 
 absl::Status UnknownComm(HcclComm comm) {
   HCCLX_REQUIRE(comm);
@@ -156,8 +152,6 @@ HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue) {
       return Error(HCCL_E_PARA, "determinism is 0, 1 or 2, not ", configValue.value);
     }
     process_determinism = static_cast<Determinism>(configValue.value);
-    for (const auto& [handle, comm] : Communicators::All())
-      comm->SetDeterminism(process_determinism);
     return absl::OkStatus();
   });
 }

@@ -29,6 +29,10 @@ absl::StatusOr<Layout> LayOut(std::span<const HcclxFusedTensor> tensors, size_t 
     if (tensor.count > 0 && (tensor.input == nullptr || tensor.output == nullptr)) {
       return Error(HCCL_E_PTR, "tensor ", &tensor - tensors.data(), " has a null input or output");
     }
+    absl::Status fits = CheckBuffer("its input", tensor.input, tensor.count * element_bytes);
+    fits.Update(CheckBuffer("its output", tensor.output, tensor.count * element_bytes));
+    if (!fits.ok())
+      return Error(HCCL_E_PARA, "tensor ", &tensor - tensors.data(), ": ", fits.message());
     layout.inputs.Append(const_cast<void*>(tensor.input), tensor.count * element_bytes);
     layout.outputs.Append(tensor.output, tensor.count * element_bytes);
     layout.count += tensor.count;
@@ -59,6 +63,7 @@ absl::Status FusedAllReduce(std::span<const HcclxFusedTensor> tensors, HcclDataT
   if (const uint64_t needed = layout.count * SizeOf(type); workspace_bytes < needed) {
     return Error(HCCL_E_PARA, "the workspace has ", workspace_bytes, " bytes but needs ", needed);
   }
+  HCCLX_RETURN_IF_ERROR(CheckBuffer("the workspace", workspace, layout.count * SizeOf(type)));
   Target target;
   HCCLX_RETURN_IF_ERROR(target.Resolve(comm, handle));
   std::shared_ptr<Packing> packing;

@@ -24,6 +24,9 @@ struct CollectiveArguments {
   Operation operation = Operation::kBarrier;
   ReduceKernel kernel = nullptr;
   uint32_t label = 0;
+  // How much of each buffer this rank uses.
+  uint64_t send_bytes = 0;
+  uint64_t receive_bytes = 0;
 };
 
 inline Signature SignatureOf(const CollectiveArguments& arguments, Algorithm algorithm) {

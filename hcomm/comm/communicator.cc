@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "hcomm/comm/tasks.h"
 #include "hcomm/trace/traced_task.h"
+#include "transport/device/context.h"
 
 namespace hcclx {
 namespace {
@@ -15,8 +16,6 @@ namespace {
 // A call up to this size starts on the caller's thread, and often ends there without being queued.
 // On a card none does, because the caller would have to wait for the card.
 constexpr uint64_t kStartAtOnce = 16 << 10;
-// Close gives up on queued calls when nothing has moved for this long.
-constexpr Duration kDrainPatience = std::chrono::seconds(2);
 // A running call notices a failure at its next poll. Only one behind a stalled task takes longer,
 // and that has touched no buffer.
 constexpr Duration kNoticeWithin = std::chrono::milliseconds(500);
@@ -45,14 +44,21 @@ uint64_t Mix(uint64_t hash, std::span<const T> values) {
 
 uint64_t Mix(uint64_t hash, uint64_t value) { return Mix<uint64_t>(hash, {&value, 1}); }
 
-// Waits until no call holds the fabric, or until nothing has moved for `patience`.
+// Waits until no call holds the fabric. Gives up when nothing has moved for `patience`, or sooner
+// if the communicator has failed.
 void AwaitCalls(const std::shared_ptr<Fabric>& fabric, Duration patience) {
   uint64_t seen = fabric->Activity();
-  Deadline deadline = After(patience);
-  for (Backoff backoff; fabric.use_count() > 1 && Clock::now() < deadline; backoff.Pause()) {
-    if (const uint64_t now = fabric->Activity(); now != std::exchange(seen, now)) {
-      deadline = After(patience);
+  Clock::time_point moved_at = Clock::now();
+  for (Backoff backoff; fabric.use_count() > 1; backoff.Pause()) {
+    for (const auto& [handle, stream] : HandleTable<DeviceStream>::All()) {
+      if (stream->polled()) stream->Nudge();
     }
+    if (const uint64_t now = fabric->Activity(); now != std::exchange(seen, now)) {
+      moved_at = Clock::now();
+      backoff.Reset();
+    }
+    if (Clock::now() - moved_at > (fabric->ledger()->error().ok() ? patience : kNoticeWithin))
+      return;
   }
 }
 
@@ -68,35 +74,54 @@ absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(std::shared_ptr<Node> node,
 
 void Retire(const std::shared_ptr<Fabric>& fabric) {
   Ledger& ledger = *fabric->ledger();
-  if (ledger.error().ok()) AwaitCalls(fabric, kDrainPatience);
   if (fabric.use_count() > 1) {
-    ledger.Fail(Error(HCCL_E_RUNTIME, "the communicator was destroyed with calls still pending"));
+    ledger.Fail(Error(
+        HCCL_E_TIMEOUT,
+        "the communicator was destroyed or resumed, and its queued calls did not finish in time"));
   }
   ledger.Close();
   AwaitCalls(fabric, kNoticeWithin);
 }
 
-template <typename T, typename... Args>
-[[gnu::always_inline]] inline absl::Status SubmitTask(const std::shared_ptr<Fabric>& fabric,
-                                                      Stream& stream, Group* group, bool small,
-                                                      Args&&... args) {
-  Ledger& ledger = *fabric->ledger();
-  const auto keep = [&](T& task) { task.Keep(fabric); };
-  if (group == nullptr) [[likely]] {
-    return stream.Start<T>(small, keep, ledger, std::forward<Args>(args)...);
-  }
-  auto task = std::make_unique<T>(ledger, std::forward<Args>(args)...);
-  keep(*task);
-  group->Add(stream, std::move(task));
-  return absl::OkStatus();
+BufferRefs Retain(const CollectiveArguments& call) {
+  return {RetainBuffer(call.send, call.send_bytes), RetainBuffer(call.receive, call.receive_bytes)};
 }
 
-template <typename Work, typename... Args>
-[[gnu::noinline]] absl::Status SubmitTraced(const std::shared_ptr<Fabric>& fabric, int32_t device,
-                                            Stream& stream, Group* group, bool small,
-                                            Args&&... args) {
-  return SubmitTask<TracedTask<CallTask<Work>>>(fabric, stream, group, small, device,
-                                                std::forward<Args>(args)...);
+BufferRefs Retain(const Transfer& transfer) {
+  return {RetainBuffer(transfer.data, transfer.bytes)};
+}
+
+// The two places where a new task can go.
+template <typename Arguments>
+struct ToStream {
+  template <typename T, typename... Args>
+  [[gnu::always_inline]] absl::Status Add(const std::shared_ptr<Fabric>& fabric, bool small,
+                                          Args&&... args) {
+    const auto keep = [&](T& task) { task.Keep(fabric, stream, Retain(arguments)); };
+    return stream.Start<T>(small, keep, *fabric->ledger(), std::forward<Args>(args)...);
+  }
+
+  Stream& stream;
+  const Arguments& arguments;
+};
+
+struct ToGroup {
+  template <typename T, typename... Args>
+  absl::Status Add(const std::shared_ptr<Fabric>& fabric, bool /*small*/, Args&&... args) {
+    auto made = std::make_unique<T>(*fabric->ledger(), std::forward<Args>(args)...);
+    made->Keep(fabric, stream, buffers);
+    task = std::move(made);
+    return absl::OkStatus();
+  }
+
+  Stream& stream;
+  const BufferRefs& buffers;
+  std::unique_ptr<Task> task;
+};
+
+template <typename Work, typename Sink, typename... Args>
+[[gnu::noinline]] absl::Status AddTraced(Sink& sink, Args&&... args) {
+  return sink.template Add<TracedTask<CallTask<Work>>>(std::forward<Args>(args)...);
 }
 
 }  // namespace
@@ -118,7 +143,6 @@ Communicator::Communicator(std::shared_ptr<Fabric> fabric, Settings settings, Bi
       settings_(std::move(settings)),
       binding_(std::move(binding)),
       queue_from_(binding_.gpu() == nullptr ? kStartAtOnce + 1 : 0),
-      strict_(settings_.determinism == Determinism::kStrict),
       exec_timeout_(settings_.exec_timeout),
       fabric_(std::move(fabric)) {}
 
@@ -127,20 +151,19 @@ absl::Status Communicator::Destroyed() const {
 }
 
 [[gnu::cold, gnu::noinline]] absl::Status Communicator::Refusal() const {
-  if (!fabric_) return Destroyed();
+  if (closing_) return Destroyed();
   if (!suspended_) return fabric_->ledger()->error();
   return Error(HCCL_E_SUSPENDING, "communicator ", Quoted(name_),
                " is suspended; call HcclCommResume first");
 }
 
-template <typename Work, typename... Args>
-[[gnu::always_inline]] inline absl::Status Communicator::Submit(Stream& stream, Group* group,
-                                                                bool small, Args&&... args) {
+template <typename Work, typename Sink, typename... Args>
+[[gnu::always_inline]] inline absl::Status Communicator::SubmitWork(Sink& sink, bool small,
+                                                                    Args&&... args) {
   if (Tracing()) [[unlikely]] {
-    return SubmitTraced<Work>(fabric_, binding_.device(), stream, group, small,
-                              std::forward<Args>(args)...);
+    return AddTraced<Work>(sink, fabric_, small, binding_.device(), std::forward<Args>(args)...);
   }
-  return SubmitTask<CallTask<Work>>(fabric_, stream, group, small, std::forward<Args>(args)...);
+  return sink.template Add<CallTask<Work>>(fabric_, small, std::forward<Args>(args)...);
 }
 
 [[gnu::cold, gnu::noinline]] void Communicator::LogEntry(const Call& call,
@@ -149,24 +172,25 @@ template <typename Work, typename... Args>
       algorithm.empty() ? "" : " by ", algorithm);
 }
 
-[[gnu::flatten]] absl::Status Communicator::Issue(const CollectiveArguments& arguments,
-                                                  std::unique_ptr<Baggage>& baggage, Stream& stream,
-                                                  Group* group) {
+template <typename Sink>
+absl::Status Communicator::Submit(const CollectiveArguments& arguments,
+                                  std::unique_ptr<Baggage>& baggage, Sink&& sink) {
   const Shape shape = kShapes[static_cast<size_t>(arguments.operation)];
   const uint64_t bytes = arguments.count * SizeOf(arguments.type) * (shape.per_rank ? size_ : 1);
-  Rounding rounding = Rounding::kAny;
+  Rounding rounding = Rounding::kNone;
+  Determinism determinism = Determinism::kOff;
   if (arguments.kernel != nullptr) {
-    if (IsHalfPrecision(arguments.type)) rounding = Rounding::kOncePerLevel;
-    if (strict_.load(std::memory_order_relaxed)) rounding = Rounding::kRankOrder;
+    if (IsFloat(arguments.type))
+      rounding = IsHalfPrecision(arguments.type) ? Rounding::kHalf : Rounding::kFloat;
+    determinism =
+        settings_.determinism.value_or(process_determinism.load(std::memory_order_relaxed));
   }
-
-  const std::lock_guard lock(lock_);
   if (!ready()) [[unlikely]] {
     return Refusal();
   }
   Track& track =
       arguments.operation == Operation::kBarrier ? fabric_->barriers() : fabric_->collectives();
-  const Algorithm algorithm = track.planner.Choose(shape.collective, bytes, rounding);
+  const Algorithm algorithm = track.planner.Choose(shape.collective, bytes, rounding, determinism);
   const Route route = {
       &track.planner.PlanOf(shape.collective, algorithm, shape.rooted ? arguments.root : 0), rank_,
       algorithm};
@@ -176,29 +200,81 @@ template <typename Work, typename... Args>
     call.signature.sequence = fabric_->ledger()->next_sequence();
     LogEntry(call, NameOf(shape.collective, algorithm));
   }
-  return Submit<CollectiveWork>(stream, group, bytes < queue_from_ && !baggage, track, arguments,
-                                route, baggage);
+  return SubmitWork<CollectiveWork>(sink, bytes < queue_from_ && !baggage, track, arguments, route,
+                                    baggage);
+}
+
+template <typename Sink>
+absl::Status Communicator::Submit(const Transfer& transfer, Sink&& sink) {
+  if (!ready()) return Refusal();
+  if (settings_.entry_log) LogEntry(transfer.call, "");
+  return SubmitWork<MessageWork>(sink, transfer.bytes < queue_from_,
+                                 fabric_->MailboxOf(transfer.call.peer), transfer);
+}
+
+[[gnu::flatten]] absl::Status Communicator::Issue(const CollectiveArguments& arguments,
+                                                  std::unique_ptr<Baggage>& baggage, Stream& stream,
+                                                  Group* group) {
+  const std::lock_guard lock(lock_);
+  if (group != nullptr) [[unlikely]] {
+    return Defer(arguments, baggage, stream, *group);
+  }
+  return Submit(arguments, baggage, ToStream<CollectiveArguments>{stream, arguments});
 }
 
 [[gnu::flatten]] absl::Status Communicator::Issue(const Transfer& transfer, Stream& stream,
                                                   Group* group) {
   const std::lock_guard lock(lock_);
+  if (group != nullptr) return Defer(transfer, stream, *group);
+  if (transfer.call.peer != rank_) return Submit(transfer, ToStream<Transfer>{stream, transfer});
+  return Error(HCCL_E_NOT_SUPPORT, "rank ", rank_, " is its own peer; that works only within ",
+               "HcclBatchSendRecv or a group, beside the matching call");
+}
+
+[[gnu::noinline]] absl::Status Communicator::Defer(const CollectiveArguments& arguments,
+                                                   std::unique_ptr<Baggage>& baggage,
+                                                   Stream& stream, Group& group) {
   if (!ready()) return Refusal();
-  if (settings_.entry_log) LogEntry(transfer.call, "");
-  if (transfer.call.peer != rank_) {
-    return Submit<MessageWork>(stream, group, transfer.bytes < queue_from_,
-                               fabric_->MailboxOf(transfer.call.peer), transfer);
-  }
-  if (group == nullptr) {
-    return Error(HCCL_E_NOT_SUPPORT, "rank ", rank_, " is its own peer; that works only within ",
-                 "HcclBatchSendRecv or a group, beside the matching call");
-  }
-  group->AddOwnMessage(stream, this, transfer.call, transfer.data);
+  group.Add(&stream, &lock_,
+            [self = shared_from_this(), arguments, &stream, buffers = Retain(arguments),
+             kept = std::make_shared<std::unique_ptr<Baggage>>(
+                 std::move(baggage))]() -> absl::StatusOr<std::unique_ptr<Task>> {
+              ToGroup sink = {stream, buffers};
+              HCCLX_RETURN_IF_ERROR(self->Submit(arguments, *kept, sink));
+              return std::move(sink.task);
+            });
   return absl::OkStatus();
 }
 
-void Communicator::Skip(Operation operation) {
+[[gnu::noinline]] absl::Status Communicator::Defer(const Transfer& transfer, Stream& stream,
+                                                   Group& group) {
+  if (!ready()) return Refusal();
+  if (transfer.call.peer == rank_) {
+    group.AddOwnMessage(stream, this, transfer.call, transfer.data);
+    return absl::OkStatus();
+  }
+  group.Add(&stream, &lock_,
+            [self = shared_from_this(), transfer, &stream,
+             buffers = Retain(transfer)]() -> absl::StatusOr<std::unique_ptr<Task>> {
+              ToGroup sink = {stream, buffers};
+              HCCLX_RETURN_IF_ERROR(self->Submit(transfer, sink));
+              return std::move(sink.task);
+            });
+  return absl::OkStatus();
+}
+
+void Communicator::Skip(Operation operation, Group* group) {
+  if (group != nullptr) {
+    return group->Add(nullptr, &lock_, [self = shared_from_this(), operation] {
+      self->TakeNumber(operation);
+      return std::unique_ptr<Task>();
+    });
+  }
   const std::lock_guard lock(lock_);
+  TakeNumber(operation);
+}
+
+void Communicator::TakeNumber(Operation operation) {
   if (!ready()) return;
   Ledger& ledger = *fabric_->ledger();
   Call call = {{.operation = static_cast<uint8_t>(operation)}};
@@ -270,7 +346,6 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Split(std::span<cons
   HCCLX_ASSIGN_OR_RETURN(auto child,
                          Create(parent->node(), std::move(membership), options.settings, binding_));
   child->is_split_ = true;
-  if (options.settings.determinism == settings_.determinism) child->strict_ = strict_.load();
   return child;
 }
 
@@ -279,7 +354,6 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Shrink(Duration time
   HCCLX_ASSIGN_OR_RETURN(Membership survivors, old->Shrink(timeout));
   HCCLX_ASSIGN_OR_RETURN(auto shrunk,
                          Create(old->node(), std::move(survivors), settings_, binding_));
-  shrunk->strict_ = strict_.load();
   HCCLX_RETURN_IF_ERROR(shrunk->SetExecTimeout(exec_timeout_));
   return shrunk;
 }
@@ -299,19 +373,37 @@ absl::Status Communicator::Resume() {
   HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<Fabric> fabric,
                          OpenFabric(old->node(), std::move(membership), settings_, binding_));
   fabric->ledger()->SetExecTimeout(exec_timeout_);
-  if (const std::lock_guard lock(lock_); fabric_) fabric_.swap(fabric);
+  if (const std::lock_guard lock(lock_); !closing_) fabric_.swap(fabric);
+  AwaitCalls(fabric, kDrainPatience);
   Retire(fabric);
   suspended_ = false;
   return absl::OkStatus();
 }
 
-void Communicator::Close() {
+absl::Status Communicator::Close() {
   std::unique_lock lock(lock_);
+  closing_ = true;
+  lock.unlock();
+  std::shared_ptr<Ledger> ledger = fabric_->ledger();
+  const bool failure_is_known = ledger->failed_here();
+  ledger->BeginClosing();
+  AwaitCalls(fabric_, kDrainPatience);
+  fabric_->DropUnmatchedReceives();
+  // A running call times out by itself first, with a better diagnosis.
+  const Duration timeout = exec_timeout_;
+  AwaitCalls(fabric_, timeout == kForever ? kForever : timeout + kDrainPatience);
+
+  lock.lock();
   std::shared_ptr<Fabric> fabric = std::move(fabric_);
   lock.unlock();
-  if (fabric) Retire(fabric);
+  Retire(fabric);
+  absl::Status status;
+  if (!failure_is_known)
+    status = ledger->failed_here() ? ledger->error() : ledger->CompareLastCalls();
+  ledger.reset();
   fabric.reset();
   if (binding_.gpu() != nullptr) CollectGpuMemory(kPeersCloseWithin);
+  return status;
 }
 
 }  // namespace hcclx

@@ -18,7 +18,7 @@
 namespace hcclx {
 
 // Any thread may call any of these.
-class Communicator {
+class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   static absl::StatusOr<std::shared_ptr<Communicator>> Create(std::shared_ptr<Node> node,
                                                               Membership membership,
@@ -35,8 +35,6 @@ class Communicator {
   bool suspended() const { return suspended_; }
   const char* last_algorithm() const;
 
-  void SetDeterminism(Determinism determinism) { strict_ = determinism == Determinism::kStrict; }
-
   absl::Status SetExecTimeout(Duration timeout);
 
   // These two add the call to `group` if there is one, and otherwise queue it.
@@ -46,7 +44,7 @@ class Communicator {
 
   // A collective of no elements. It takes a sequence number, so that a rank that passed zero where
   // the others did not is found out.
-  void Skip(Operation operation);
+  void Skip(Operation operation, Group* group);
 
   // A rank whose message with this tag waits, or -1.
   absl::StatusOr<int32_t> Probe(uint32_t tag);
@@ -64,16 +62,29 @@ class Communicator {
   // Every rank calls it, and gets new links. That revives a communicator that has failed.
   absl::Status Resume();
 
-  // Lets queued calls finish while they make progress, then fails the rest and frees everything.
-  void Close();
+  // True for the first caller alone.
+  bool ClaimDestruction() { return !claimed_.exchange(true); }
+  // Lets queued calls finish, and frees everything. Fails if it had to drop a call other than an
+  // unmatched receive, or if it finds that the ranks' calls have differed.
+  absl::Status Close();
 
  private:
   absl::Status Destroyed() const;
   absl::Status Refusal() const;
-  bool ready() const { return fabric_ && !suspended_ && !fabric_->ledger()->failed_here(); }
+  bool ready() const { return !closing_ && !suspended_ && !fabric_->ledger()->failed_here(); }
 
-  template <typename Work, typename... Args>
-  absl::Status Submit(Stream& stream, Group* group, bool small, Args&&... args);
+  // These need the lock. They hand the call's task to `sink`.
+  template <typename Sink>
+  absl::Status Submit(const CollectiveArguments& arguments, std::unique_ptr<Baggage>& baggage,
+                      Sink&& sink);
+  template <typename Sink>
+  absl::Status Submit(const Transfer& transfer, Sink&& sink);
+  template <typename Work, typename Sink, typename... Args>
+  absl::Status SubmitWork(Sink& sink, bool small, Args&&... args);
+  absl::Status Defer(const CollectiveArguments& arguments, std::unique_ptr<Baggage>& baggage,
+                     Stream& stream, Group& group);
+  absl::Status Defer(const Transfer& transfer, Stream& stream, Group& group);
+  void TakeNumber(Operation operation);
   void LogEntry(const Call& call, absl::string_view algorithm) const;
 
   const uint32_t rank_;
@@ -84,12 +95,13 @@ class Communicator {
   const Binding binding_;
   const uint64_t queue_from_;  // Smaller calls start on the caller's thread.
   bool is_split_ = false;
-  std::atomic<bool> strict_{false};
+  std::atomic<bool> claimed_{false};
   std::atomic<bool> suspended_{false};
   std::atomic<Duration> exec_timeout_;
 
   // Held from a call's taking its turn until it has joined its stream, so the two orders agree.
   mutable SpinLock lock_;
+  bool closing_ = false;
   std::shared_ptr<Fabric> fabric_;  // Null once closed.
   std::optional<std::pair<Collective, Algorithm>> last_choice_;
   std::map<uint64_t, uint64_t> splits_;  // How often each has been made.

@@ -66,14 +66,18 @@ Fabric::Fabric(std::shared_ptr<Ledger> ledger, std::vector<const Transport*> tra
     : ledger_(std::move(ledger)),
       transports_(std::move(transports)),
       gpu_(StepsOn(gpu, *ledger_)),
+      buffer_bytes_(settings.buffer_bytes),
       mailboxes_(transports_.size()),
+      mailbox_limits_{static_cast<int64_t>(buffer_bytes_)},
       collectives_(SiteOf(Lane::kCollective, settings), gpu_.get()),
       barriers_(SiteOf(Lane::kBarrier, settings), /*gpu=*/nullptr) {
   const Roster& roster = ledger_->node()->roster();
   if (roster.crowded_here) crowding_.emplace(roster.most_ranks_per_core);
+  ledger_->SetDrain([this](uint32_t peer) { return MailboxOf(peer).Drain(); });
 }
 
 Fabric::~Fabric() {
+  ledger_->SetDrain(nullptr);
   ledger_->Close();
   ledger_->node()->link_connector().Forget(ledger_->membership().id);
 }
@@ -82,10 +86,7 @@ Planner::Site Fabric::SiteOf(Lane lane, const Settings& settings) {
   const Membership& membership = ledger_->membership();
   Machine machine = {.ranks_per_core = ledger_->node()->roster().most_ranks_per_core};
   if (transports_[membership.rank]->uses_network()) machine.inside = kNetworkModel;
-  // A measurement may differ in the next job, and with it the order of a sum.
-  if (settings.determinism.value_or(Determinism::kOff) == Determinism::kOff) {
-    machine.outside = NetworkModelFor(Seconds(ledger_->node()->roster().round_trip));
-  }
+  machine.outside = NetworkModelFor(Seconds(ledger_->node()->roster().round_trip));
   const AlgoChoice forced = gpu_ ? MeshUnlessForced(settings.algo) : settings.algo;
   return {.topology = TopologyOf(*ledger_->node(), membership),
           .machine = machine,
@@ -103,16 +104,17 @@ size_t Fabric::SlotBytes(Lane lane) const {
   if (gpu_ && !networked) {
     // Each tile waits for the card. Slots there exist only for what cannot be lent, one or two
     // deep.
-    const size_t share = roster.buffer_bytes / std::max<size_t>(transports_.size() - 1, 1);
+    const size_t share = buffer_bytes_ / std::max<size_t>(transports_.size() - 1, 1);
     return std::bit_floor(std::clamp(share, kSmallestTile, kLargestGpuSlot));
   }
   const bool lock_step = networked && lane == Lane::kCollective;
   static_assert(kTilesInFlight == kSlotDepth, "tiles are sized for the slots that a link has");
   return TileBytesFor(transports_.size(), networked, lock_step ? Seconds(roster.round_trip) : 0,
-                      roster.buffer_bytes);
+                      buffer_bytes_);
 }
 
 Link& Fabric::LinkTo(Lane lane, uint32_t peer) {
+  const std::lock_guard lock(mutex_);
   if (const auto found = links_.find({lane, peer}); found != links_.end()) return *found->second;
   Node& node = *ledger_->node();
   const Membership& membership = ledger_->membership();
@@ -131,12 +133,16 @@ Link& Fabric::LinkTo(Lane lane, uint32_t peer) {
 }
 
 Mailbox& Fabric::OpenMailbox(uint32_t peer) {
-  mailboxes_[peer] = std::make_unique<Mailbox>(LinkTo(Lane::kMessage, peer),
-                                               SlotBytes(Lane::kMessage), gpu_.get());
+  const std::lock_guard lock(mutex_);
+  if (mailboxes_[peer] == nullptr) {
+    mailboxes_[peer] = &open_mailboxes_.emplace_back(
+        LinkTo(Lane::kMessage, peer), SlotBytes(Lane::kMessage), gpu_.get(), mailbox_limits_);
+  }
   return *mailboxes_[peer];
 }
 
 uint64_t Fabric::PayloadSentOver(absl::string_view transport) const {
+  const std::lock_guard lock(mutex_);
   uint64_t bytes = 0;
   for (const auto& [key, link] : links_) {
     if (transport == transports_[key.second]->name()) bytes += link->traffic().payload_sent;
@@ -145,6 +151,7 @@ uint64_t Fabric::PayloadSentOver(absl::string_view transport) const {
 }
 
 uint64_t Fabric::Activity() const {
+  const std::lock_guard lock(mutex_);
   uint64_t activity = collectives_.turn + barriers_.turn;
   for (const auto& [key, link] : links_) {
     activity += link->traffic().payload_sent + link->traffic().moved();

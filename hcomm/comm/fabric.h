@@ -4,8 +4,10 @@
 
 #include <array>
 #include <atomic>
+#include <list>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "hcomm/comm/mailbox.h"
@@ -43,8 +45,10 @@ class Fabric {
   Track& collectives() { return collectives_; }
   Track& barriers() { return barriers_; }
   Mailbox& MailboxOf(uint32_t peer) {
-    return mailboxes_[peer] ? *mailboxes_[peer] : OpenMailbox(peer);
+    Mailbox* mailbox = mailboxes_[peer].load(std::memory_order_acquire);
+    return mailbox != nullptr ? *mailbox : OpenMailbox(peer);
   }
+  void DropUnmatchedReceives() { mailbox_limits_.drop_unmatched = true; }
 
   uint64_t PayloadSentOver(absl::string_view transport) const;
   // Grows whenever data moves.
@@ -60,8 +64,13 @@ class Fabric {
   const std::vector<const Transport*> transports_;  // By peer.
   const std::unique_ptr<const GpuSteps> gpu_;       // Null on the host.
   std::optional<Backoff::Crowding> crowding_;
+  const uint64_t buffer_bytes_;
+  // For these two, which the node's thread adds to when it drains a mailbox.
+  mutable std::recursive_mutex mutex_;
   std::map<std::pair<Lane, uint32_t>, std::unique_ptr<Link>> links_;
-  std::vector<std::unique_ptr<Mailbox>> mailboxes_;
+  std::list<Mailbox> open_mailboxes_;
+  std::vector<std::atomic<Mailbox*>> mailboxes_;  // By peer.
+  MailboxLimits mailbox_limits_;
   Track collectives_;
   Track barriers_;
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <future>
+#include <map>
+#include <set>
 
 #include "base/data_type.h"
 #include "transport/device/gpu.h"
@@ -28,6 +30,10 @@ class ConcurrentTasks final : public Task {
     return Progress::kDone;
   }
 
+  void Visit(const Visitor& visit) const override {
+    for (const std::unique_ptr<Task>& task : tasks_) task->Visit(visit);
+  }
+
  private:
   std::vector<std::unique_ptr<Task>> tasks_;
   absl::Status first_failure_;
@@ -35,8 +41,9 @@ class ConcurrentTasks final : public Task {
 
 class OwnCopy final : public Task {
  public:
-  OwnCopy(Gpu* gpu, std::byte* to, const std::byte* from, size_t bytes)
-      : gpu_(gpu), to_(to), from_(from), bytes_(bytes) {}
+  OwnCopy(Gpu* gpu, std::byte* to, const std::byte* from, size_t bytes,
+          std::array<BufferRef, 2> buffers)
+      : gpu_(gpu), to_(to), from_(from), bytes_(bytes), buffers_(std::move(buffers)) {}
 
   Progress Poll(absl::Status& error) override {
     error = CopyOn(gpu_, to_, from_, bytes_);
@@ -48,6 +55,7 @@ class OwnCopy final : public Task {
   std::byte* to_;
   const std::byte* from_;
   size_t bytes_;
+  std::array<BufferRef, 2> buffers_;
 };
 
 }  // namespace
@@ -67,12 +75,13 @@ absl::Status Group::End() {
   return std::exchange(nest.group, nullptr)->Submit();
 }
 
-void Group::Add(Stream& stream, std::unique_ptr<Task> task) {
-  tasks_[stream.shared_from_this()].push_back(std::move(task));
+void Group::Add(Stream* stream, SpinLock* lock, Build build) {
+  members_.push_back(
+      {stream == nullptr ? nullptr : stream->shared_from_this(), lock, std::move(build)});
 }
 
 void Group::AddOwnMessage(Stream& stream, const void* owner, const Call& call, std::byte* data) {
-  own_messages_.push_back({stream.shared_from_this(), owner, call, data});
+  own_messages_.push_back({stream.shared_from_this(), owner, call, data, RetainBuffer(data, 1)});
 }
 
 void Group::AddBlocking(std::function<absl::Status()> call) {
@@ -82,10 +91,29 @@ void Group::AddBlocking(std::function<absl::Status()> call) {
 absl::Status Group::Submit() {
   // The other calls go ahead even so, because their peers have done nothing wrong.
   absl::Status status = PairOwnMessages();
-  for (auto& [stream, tasks] : tasks_) {
+  status.Update(Enqueue());
+  status.Update(RunBlocking());
+  return status;
+}
+
+absl::Status Group::Enqueue() {
+  std::set<SpinLock*> locks;  // Every thread takes them in the same order.
+  for (const Member& member : members_) locks.insert(member.lock);
+  locks.erase(nullptr);
+  std::vector<std::unique_lock<SpinLock>> held;
+  held.reserve(locks.size());
+  for (SpinLock* lock : locks) held.emplace_back(*lock);
+
+  absl::Status status;
+  std::map<Stream*, std::vector<std::unique_ptr<Task>>> by_stream;
+  for (const Member& member : members_) {
+    absl::StatusOr<std::unique_ptr<Task>> task = member.build();
+    status.Update(task.status());
+    if (task.ok() && *task) by_stream[member.stream.get()].push_back(*std::move(task));
+  }
+  for (auto& [stream, tasks] : by_stream) {
     status.Update(stream->Enqueue<ConcurrentTasks>(std::move(tasks)).status());
   }
-  status.Update(RunBlocking());
   return status;
 }
 
@@ -103,10 +131,13 @@ absl::Status Group::PairOwnMessages() {
                    " of the same count and type on the same stream");
     }
     const Signature& signature = first.call.signature;
-    Add(*first.stream, std::make_unique<OwnCopy>(
-                           first.stream->gpu(), first.call.receives ? first.data : second->data,
-                           first.call.receives ? second->data : first.data,
-                           signature.count * SizeOf(static_cast<HcclDataType>(signature.type))));
+    const size_t bytes = signature.count * SizeOf(static_cast<HcclDataType>(signature.type));
+    Add(first.stream.get(), nullptr,
+        [to = first.call.receives ? first : *second, from = first.call.receives ? *second : first,
+         bytes] {
+          return std::make_unique<OwnCopy>(to.stream->gpu(), to.data, from.data, bytes,
+                                           std::array{to.buffer, from.buffer});
+        });
     own_messages_.erase(second);
     own_messages_.erase(own_messages_.begin());
   }

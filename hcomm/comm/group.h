@@ -2,12 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <vector>
 
 #include "base/lifetime.h"
 #include "hcomm/health/call.h"
+#include "transport/device/allocations.h"
 #include "transport/device/stream.h"
 
 namespace hcclx {
@@ -24,7 +24,11 @@ class Group {
   // The outermost call submits.
   static absl::Status End();
 
-  void Add(Stream& stream, std::unique_ptr<Task> task);
+  // A call takes its turn in its communicator only as it joins its stream, or it and another
+  // thread's call could each wait for the other. So `build` runs at Submit, under `lock`, which it
+  // must keep alive. It may give no task.
+  using Build = std::function<absl::StatusOr<std::unique_ptr<Task>>()>;
+  void Add(Stream* stream, SpinLock* lock, Build build);
 
   // A message from a rank to itself. `owner` tells communicators apart.
   void AddOwnMessage(Stream& stream, const void* owner, const Call& call, std::byte* data);
@@ -48,11 +52,19 @@ class Group {
     const void* owner;
     Call call;
     std::byte* data;
+    BufferRef buffer;
   };
 
+  struct Member {
+    std::shared_ptr<Stream> stream;
+    SpinLock* lock;
+    Build build;
+  };
+
+  absl::Status Enqueue();
   absl::Status RunBlocking();
 
-  std::map<std::shared_ptr<Stream>, std::vector<std::unique_ptr<Task>>> tasks_;
+  std::vector<Member> members_;
   std::vector<OwnMessage> own_messages_;
   std::vector<std::function<absl::Status()>> blocking_;
 };

@@ -2,25 +2,50 @@
 
 #include <algorithm>
 
+#include "base/data_type.h"
+#include "base/log.h"
+
 namespace hcclx {
 namespace {
 
-uint32_t TagOf(const Signature& signature) { return signature.root; }
+using Stage = Transit::Stage;
+
+constexpr uint8_t kClearToSend = 1;  // In Signature::algorithm, which messages do not use.
+// What keeping a parcel costs beyond its bytes.
+constexpr int64_t kParcelOverhead = 1 << 10;
+
+uint64_t KeyOf(uint32_t tag, bool receives) { return uint64_t{tag} << 1 | (receives ? 1 : 0); }
+uint64_t KeyOf(const Call& call) { return KeyOf(call.signature.root, call.receives); }
+// Of the transfer that will take the message.
+uint64_t KeyOf(const Signature& message) {
+  return KeyOf(message.root, message.algorithm != kClearToSend);
+}
+
+Signature SentBy(bool receiver, Signature signature) {
+  signature.algorithm = receiver ? kClearToSend : 0;
+  return signature;
+}
+
+bool IsLargeTile(const Message& message) {
+  const Signature& signature = message.signature;
+  return message.bytes > 0 &&
+         signature.count * SizeOf(static_cast<HcclDataType>(signature.type)) > kEagerBytes;
+}
+
+[[gnu::cold, gnu::noinline]] absl::Status DropUnmatched(const Call& call) {
+  const std::string text = absl::StrCat(
+      Describe(call),
+      " was dropped, because no send had matched it when its communicator was destroyed");
+  Log(LogLevel::kAlways, "warning: ", text);
+  return Error(HCCL_E_RUNTIME, text);
+}
 
 }  // namespace
 
-Mailbox::Queue* Mailbox::FindQueue(uint32_t tag, bool receives) {
-  const auto found = std::ranges::find_if(
-      queues_, [&](const Queue& queue) { return queue.tag == tag && queue.receives == receives; });
-  return found == queues_.end() ? nullptr : &*found;
-}
-
 Mailbox::Queue& Mailbox::QueueOf(Transit& transfer) {
-  const uint32_t tag = TagOf(transfer.call.signature);
-  Queue* queue = FindQueue(tag, transfer.call.receives);
-  if (queue == nullptr) queue = &queues_.emplace_back(Queue{tag, transfer.call.receives});
-  if (!transfer.ticket) transfer.ticket = queue->tickets++;
-  return *queue;
+  Queue& queue = queues_[KeyOf(transfer.call)];
+  if (!transfer.ticket) transfer.ticket = queue.tickets++;
+  return queue;
 }
 
 void Mailbox::Admit(Transit& transfer) {
@@ -28,26 +53,55 @@ void Mailbox::Admit(Transit& transfer) {
   QueueOf(transfer);
 }
 
-[[gnu::flatten]] Progress Mailbox::Advance(Transit& transfer) {
+bool Mailbox::IsNext(const Transit& transfer) {
+  const std::lock_guard lock(lock_);
+  const auto queue = queues_.find(KeyOf(transfer.call));
+  return queue != queues_.end() && queue->second.turn == transfer.ticket;
+}
+
+Progress Mailbox::Advance(Transit& transfer, absl::Status& error) {
   const std::lock_guard lock(lock_);
   if (transfer.obstacle.final()) return Progress::kBlocked;
   if (broken_) return Stop(transfer, Obstacle::Kind::kRevoked);
   // With no other transfer about, a small one usually ends before it needs a place.
   Queue* queue = queues_.empty() ? nullptr : &QueueOf(transfer);
-  if (queue != nullptr) {
-    if (queue->turn != transfer.ticket) return Progress::kBlocked;
-    queue->running = true;
-  }
-  if (!link_.Open()) return Stop(transfer, Obstacle::Kind::kConnecting);
-  const Progress progress = transfer.call.receives ? Receive(transfer) : Send(transfer);
-  if (progress == Progress::kDone && queue != nullptr) {
-    queue->running = false;
-    if (++queue->turn == queue->tickets) {
-      *queue = queues_.back();
-      queues_.pop_back();
+  if (queue != nullptr && queue->turn != transfer.ticket) return Progress::kBlocked;
+  Progress progress = link_.Open() ? Step(transfer) : Stop(transfer, Obstacle::Kind::kConnecting);
+  if (progress == Progress::kBlocked && limits_.drop_unmatched.load(std::memory_order_relaxed))
+      [[unlikely]] {
+    const bool matched = transfer.eager() ? transfer.moved > 0 : transfer.stage == Stage::kMoving;
+    if (transfer.call.receives && !matched &&
+        transfer.obstacle.kind < Obstacle::Kind::kBufferFull) {
+      error = DropUnmatched(transfer.call);
+      progress = Progress::kDone;
     }
   }
+  if (progress == Progress::kDone && queue != nullptr && ++queue->turn == queue->tickets) {
+    queues_.erase(KeyOf(transfer.call));
+  }
   return progress;
+}
+
+Progress Mailbox::Step(Transit& transfer) {
+  const Call& call = transfer.call;
+  if (transfer.stage == Stage::kAnnouncing) {
+    if (!link_.Send(SentBy(call.receives, call.signature), {}, {})) return StopSending(transfer);
+    transfer.stage = Stage::kAwaitingPeer;
+  }
+  if (transfer.stage == Stage::kAwaitingPeer) {
+    link_.Settle(0);
+    const Progress progress = Take(transfer, SentBy(!call.receives, call.signature), 0);
+    if (progress != Progress::kDone) return progress;
+    transfer.stage = Stage::kMoving;
+    return Progress::kAdvanced;
+  }
+  if (!call.receives) return Send(transfer);
+  // The clear to send may still be queued.
+  if (!transfer.eager() && transfer.moved == 0) link_.Settle(0);
+  const Progress progress =
+      Take(transfer, call.signature, std::min(transfer.bytes - transfer.moved, slot_bytes_));
+  return progress == Progress::kDone && transfer.moved < transfer.bytes ? Progress::kAdvanced
+                                                                        : progress;
 }
 
 Progress Mailbox::Send(Transit& transfer) {
@@ -55,71 +109,95 @@ Progress Mailbox::Send(Transit& transfer) {
   if (bytes > 0) {
     // Sending into a full socket would only copy the tile into the link's queue.
     const bool full = networked_ && !link_.Settle(link_.Mark());
-    const bool lends = WorthLending(bytes, /*awaits_reply=*/false, /*sender_receives=*/false);
-    const Loan loan = {.data = lends || gpu_ != nullptr,
+    const Loan loan = {.data = !transfer.eager() || gpu_ != nullptr,
                        .copier = CopierFor(bytes, /*sender_receives=*/false),
                        .stores = StoresFor(transfer.bytes)};
     if (full ||
         !link_.Send(transfer.call.signature, {transfer.data + transfer.moved, bytes}, loan)) {
       if (!networked_) link_.Settle(0);
-      return Stop(transfer, Obstacle::Kind::kSending);
+      return StopSending(transfer);
     }
     transfer.moved += bytes;
-    transfer.mark = link_.Mark();
+    // Staged bytes need not wait for the loans of other transfers.
+    transfer.mark = loan.data || networked_ ? link_.Mark() : 0;
   }
   if (transfer.moved == transfer.bytes && link_.Settle(transfer.mark)) return Progress::kDone;
-  return bytes > 0 ? Progress::kAdvanced : Stop(transfer, Obstacle::Kind::kSending);
+  return bytes > 0 ? Progress::kAdvanced : StopSending(transfer);
 }
 
-Progress Mailbox::Receive(Transit& transfer) {
-  const Signature& signature = transfer.call.signature;
-  const size_t bytes = std::min(transfer.bytes - transfer.moved, slot_bytes_);
-  if (const auto waiting = parcels_.find(TagOf(signature)); waiting != parcels_.end()) {
+// Takes the transfer's next message, which is kDone. Setting another aside is kAdvanced.
+Progress Mailbox::Take(Transit& transfer, const Signature& expected, size_t bytes) {
+  const Key key = KeyOf(transfer.call);
+  if (const auto waiting = parcels_.find(key); waiting != parcels_.end()) {
     const Parcel& parcel = waiting->second.front();
-    const Progress progress =
-        Unpack(transfer, {parcel.signature, parcel.data.size(), parcel.data.data()}, bytes);
+    const Progress progress = Unpack(
+        transfer, expected, {parcel.signature, parcel.data.size(), parcel.data.data()}, bytes);
+    limits_.room += kParcelOverhead + std::ssize(parcel.data);
     waiting->second.pop_front();
     if (waiting->second.empty()) parcels_.erase(waiting);
     return progress;
   }
 
-  const Message* message =
-      PeekBriefly(link_, signature, {transfer.data + transfer.moved, bytes}, transfer.spins);
+  // An eager receive can be dropped, so the link must not keep its address.
+  const std::span into(transfer.data + transfer.moved, transfer.eager() ? 0 : bytes);
+  const Message* message = PeekBriefly(link_, expected, into, transfer.spins);
   if (message == nullptr) return Stop(transfer, Obstacle::Kind::kReceiving);
-  if (TagOf(message->signature) != TagOf(signature)) {
-    return SetAside(*message) ? Progress::kAdvanced : Stop(transfer, Obstacle::Kind::kReceiving);
+  if (KeyOf(message->signature) != key) {
+    if (SetAside(*message)) return Progress::kAdvanced;
+    return Stop(transfer, IsLargeTile(*message) || broken_ ? Obstacle::Kind::kReceiving
+                                                           : Obstacle::Kind::kBufferFull);
   }
   if (message->on_loan && !link_.Borrow()) return Stop(transfer, Obstacle::Kind::kRevoked);
-  const Progress progress = Unpack(transfer, *message, bytes);
+  const Progress progress = Unpack(transfer, expected, *message, bytes);
+  if (message->on_loan && !link_.EndBorrowing()) return Stop(transfer, Obstacle::Kind::kRevoked);
   // A sender whose loan comes back takes its message for delivered.
-  if (progress == Progress::kBlocked) return progress;
-  return link_.Release(/*replied=*/false) ? progress : Stop(transfer, Obstacle::Kind::kRevoked);
+  if (progress == Progress::kDone) link_.Release(/*replied=*/false);
+  return progress;
 }
 
-Progress Mailbox::Unpack(Transit& transfer, const Message& message, size_t bytes) {
-  if (message.signature != transfer.call.signature || message.bytes != bytes) {
+Progress Mailbox::Unpack(Transit& transfer, const Signature& expected, const Message& message,
+                         size_t bytes) {
+  if (message.signature != expected || message.bytes != bytes) {
     transfer.obstacle.ours = transfer.call.signature;
-    transfer.obstacle.theirs = message.signature;
+    transfer.obstacle.theirs = SentBy(/*receiver=*/false, message.signature);
     return Stop(transfer, Obstacle::Kind::kMismatch);
   }
-  if (!Copy(gpu_, transfer.data + transfer.moved, message.data, bytes, StoresFor(transfer.bytes))) {
+  if (bytes > 0 &&
+      !Copy(gpu_, transfer.data + transfer.moved, message.data, bytes, StoresFor(transfer.bytes))) {
     return Progress::kBlocked;
   }
   transfer.moved += bytes;
-  return transfer.moved == transfer.bytes ? Progress::kDone : Progress::kAdvanced;
+  return Progress::kDone;
 }
 
-// A tile that a running receive is about to take stays where it is, which saves a copy.
 [[gnu::noinline]] bool Mailbox::SetAside(const Message& message) {
-  const Queue* queue = FindQueue(TagOf(message.signature), /*receives=*/true);
-  if (queue != nullptr && queue->running) return false;
+  if (IsLargeTile(message) || limits_.room.load() <= 0) return false;
   Parcel parcel = {message.signature, std::vector<std::byte>(message.bytes)};
   broken_ = (message.on_loan && !link_.Borrow()) ||
-            !Copy(gpu_, parcel.data.data(), message.data, message.bytes, Stores::kCached);
+            (message.bytes > 0 &&
+             !Copy(gpu_, parcel.data.data(), message.data, message.bytes, Stores::kCached));
+  if (message.on_loan && !link_.EndBorrowing()) broken_ = true;
   if (broken_) return false;
-  broken_ = !link_.Release(/*replied=*/false);
-  parcels_[TagOf(parcel.signature)].push_back(std::move(parcel));
+  link_.Release(/*replied=*/false);
+  limits_.room -= kParcelOverhead + std::ssize(parcel.data);
+  parcels_[KeyOf(parcel.signature)].push_back(std::move(parcel));
   return true;
+}
+
+bool Mailbox::SetAsideSome() {
+  constexpr int kMostAtOnce = 16;
+  int count = 0;
+  for (; count < kMostAtOnce && !broken_; ++count) {
+    const Message* message = link_.Peek({}, {});
+    if (message == nullptr || !SetAside(*message)) break;
+  }
+  return count > 0;
+}
+
+// The peer may be sending too, and as short of room.
+Progress Mailbox::StopSending(Transit& transfer) {
+  if (transfer.eager() || transfer.stage == Stage::kAnnouncing) SetAsideSome();
+  return Stop(transfer, Obstacle::Kind::kSending);
 }
 
 Progress Mailbox::Stop(Transit& transfer, Obstacle::Kind kind) {
@@ -132,19 +210,22 @@ Progress Mailbox::Stop(Transit& transfer, Obstacle::Kind kind) {
 void Mailbox::Abandon() {
   const std::lock_guard lock(lock_);
   broken_ = true;
-  RecallLoans(link_, RecallDeadline(gpu_));
+  RecallLoans(link_, After(kDetachAfter));
 }
 
 bool Mailbox::Probe(uint32_t tag) {
   const std::lock_guard lock(lock_);
-  if (broken_ || !link_.Open() || FindQueue(tag, /*receives=*/true) != nullptr) return false;
-  if (parcels_.contains(tag)) return true;
-  for (uint32_t looked = 0; looked < kSlotDepth && !broken_; ++looked) {
-    const Message* message = link_.Peek({}, {});
-    if (message != nullptr && TagOf(message->signature) == tag) return true;
-    if (message == nullptr || !SetAside(*message)) break;
-  }
-  return false;
+  const Key key = KeyOf(tag, /*receives=*/true);
+  if (broken_ || !link_.Open() || queues_.contains(key)) return false;
+  if (!parcels_.contains(key)) SetAsideSome();
+  if (parcels_.contains(key)) return true;
+  const Message* message = limits_.room.load() <= 0 && !broken_ ? link_.Peek({}, {}) : nullptr;
+  return message != nullptr && KeyOf(message->signature) == key;
+}
+
+bool Mailbox::Drain() {
+  const std::unique_lock lock(lock_, std::try_to_lock);
+  return lock && !broken_ && link_.Open() && SetAsideSome();
 }
 
 }  // namespace hcclx

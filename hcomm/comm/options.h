@@ -1,11 +1,15 @@
 // A communicator's settings: the environment, overridden by an HcclCommConfig.
 #pragma once
 
+#include <atomic>
 #include <string>
 
 #include "base/settings.h"
 
 namespace hcclx {
+
+// What HcclSetConfig chose, for communicators that neither a variable nor a config decides.
+inline std::atomic<Determinism> process_determinism{Determinism::kOff};
 
 struct Options {
   Settings settings;

@@ -30,18 +30,21 @@ uint64_t SmallestOf(size_t size_class) {
 
 }  // namespace
 
-Algorithm Planner::Decide(Collective collective, size_t size_class, Rounding rounding) {
+Algorithm Planner::Decide(Collective collective, size_t size_class, Rounding rounding,
+                          Determinism determinism) {
   const Request request = {.collective = collective,
                            .bytes = SmallestOf(size_class),
                            .forced = ForcedFor(collective, site_.forced),
-                           .round_once_per_level = rounding == Rounding::kOncePerLevel,
-                           .rank_order = rounding == Rounding::kRankOrder};
+                           .round_once_per_level = rounding == Rounding::kHalf,
+                           .rank_order = determinism == Determinism::kStrict,
+                           .inexact = rounding != Rounding::kNone,
+                           .ignore_cores = determinism != Determinism::kOff};
   const Algorithm algorithm = Select(request, site_.topology, site_.machine);
   if (request.forced != Families()) {
     Log(LogLevel::kInfo, "the nearest algorithm to HCCL_ALGO at ", request.bytes, " bytes is ",
         NameOf(collective, algorithm));
   }
-  std::vector<uint8_t>& choices = choices_[Index(collective)][Index(rounding)];
+  std::vector<uint8_t>& choices = choices_[Index(collective)][Index(rounding)][Index(determinism)];
   if (choices.size() <= size_class) choices.resize(size_class + 1, kUndecided);
   choices[size_class] = static_cast<uint8_t>(algorithm);
   return algorithm;

@@ -7,13 +7,14 @@
 #include <memory>
 #include <vector>
 
+#include "base/settings.h"
 #include "hcomm/executor/plan.h"
 #include "hcomm/schedule/selector.h"
 
 namespace hcclx {
 
-// What a reduction asks of an algorithm's order of summing.
-enum class Rounding : uint8_t { kAny, kOncePerLevel, kRankOrder };
+// How the order of a call's reduction shows in its result.
+enum class Rounding : uint8_t { kNone, kFloat, kHalf };
 
 class Planner {
  public:
@@ -30,13 +31,15 @@ class Planner {
 
   const Topology& topology() const { return site_.topology; }
 
-  Algorithm Choose(Collective collective, uint64_t bytes, Rounding rounding) {
-    std::vector<uint8_t>& choices = choices_[Index(collective)][Index(rounding)];
+  Algorithm Choose(Collective collective, uint64_t bytes, Rounding rounding,
+                   Determinism determinism) {
+    std::vector<uint8_t>& choices =
+        choices_[Index(collective)][Index(rounding)][Index(determinism)];
     const size_t size_class = SizeClassOf(bytes);
     if (size_class < choices.size() && choices[size_class] != kUndecided) [[likely]] {
       return static_cast<Algorithm>(choices[size_class]);
     }
-    return Decide(collective, size_class, rounding);
+    return Decide(collective, size_class, rounding, determinism);
   }
 
   // Lives as long as the planner.
@@ -62,15 +65,17 @@ class Planner {
     return shift * 4 + (bytes >> shift);
   }
 
-  Algorithm Decide(Collective collective, size_t size_class, Rounding rounding);
+  Algorithm Decide(Collective collective, size_t size_class, Rounding rounding,
+                   Determinism determinism);
   Plan& Build(Collective collective, Algorithm algorithm, uint32_t root);
 
   static constexpr size_t kCollectives = static_cast<size_t>(Collective::kAllToAll) + 1;
   static constexpr size_t kAlgorithms = static_cast<size_t>(Algorithm::kDoubling) + 1;
-  static constexpr size_t kRoundings = static_cast<size_t>(Rounding::kRankOrder) + 1;
+  static constexpr size_t kRoundings = static_cast<size_t>(Rounding::kHalf) + 1;
+  static constexpr size_t kDeterminisms = static_cast<size_t>(Determinism::kStrict) + 1;
 
   const Site site_;
-  std::array<std::array<std::vector<uint8_t>, kRoundings>, kCollectives> choices_;
+  std::vector<uint8_t> choices_[kCollectives][kRoundings][kDeterminisms];  // By size class.
   std::array<std::array<std::vector<std::unique_ptr<Plan>>, kAlgorithms>, kCollectives> plans_;
 };
 

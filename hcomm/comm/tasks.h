@@ -6,8 +6,12 @@
 
 #include "hcomm/comm/buffers.h"
 #include "hcomm/comm/fabric.h"
+#include "transport/device/allocations.h"
 
 namespace hcclx {
+
+// A call's input and output.
+using BufferRefs = std::array<BufferRef, 2>;
 
 class CollectiveWork {
  public:
@@ -25,7 +29,9 @@ class CollectiveWork {
 
   Call call() const { return {.signature = job_.signature, .label = label_}; }
 
-  Progress Run() {
+  bool IsNext() const { return true; }
+
+  Progress Run(absl::Status& /*error*/) {
     if (!started_) {
       if (track_.turn.load(std::memory_order_acquire) != ticket_) return Progress::kBlocked;
       if (baggage_ && !baggage_->CopyInput(track_.executor.gpu())) return Progress::kBlocked;
@@ -66,7 +72,8 @@ class MessageWork {
   }
 
   const Call& call() const { return transfer_.call; }
-  Progress Run() { return mailbox_.Advance(transfer_); }
+  bool IsNext() const { return mailbox_.IsNext(transfer_); }
+  Progress Run(absl::Status& error) { return mailbox_.Advance(transfer_, error); }
   const Obstacle& obstacle() const { return transfer_.obstacle; }
   void Keep() { mailbox_.Admit(transfer_); }
   void Finish() {}
@@ -79,15 +86,17 @@ class MessageWork {
 
 // Runs either kind of work under the eye of the ledger.
 template <typename Work>
-class CallTask final : public Task {
+class CallTask final : public CommTask {
  public:
   template <typename... Args>
   explicit CallTask(Ledger& ledger, Args&&... args)
       : ledger_(ledger), work_(ledger, std::forward<Args>(args)...) {}
 
   // Needed once the task outlives the operator call.
-  void Keep(const std::shared_ptr<Fabric>& fabric) {
+  void Keep(const std::shared_ptr<Fabric>& fabric, Stream& stream, BufferRefs buffers) {
     fabric_ = fabric;
+    stream_ = &stream;
+    buffers_ = std::move(buffers);
     work_.Keep();
   }
 
@@ -103,7 +112,7 @@ class CallTask final : public Task {
       if (!error.ok()) return GiveUp();
       if (!*may_run) return Progress::kBlocked;
     }
-    const Progress progress = work_.Run();
+    const Progress progress = work_.Run(error);
     if (progress == Progress::kDone) {
       ended_ = true;
       vigil_.Advanced();
@@ -111,7 +120,8 @@ class CallTask final : public Task {
       work_.Finish();
     } else if (progress == Progress::kAdvanced) {
       vigil_.Advanced();
-    } else if (absl::Status verdict = vigil_.Blocked(ledger_, work_.call(), work_.obstacle());
+    } else if (absl::Status verdict =
+                   vigil_.Blocked(ledger_, work_.call(), work_.obstacle(), stream_);
                !verdict.ok()) [[unlikely]] {
       error = std::move(verdict);
       return GiveUp();
@@ -119,13 +129,20 @@ class CallTask final : public Task {
     return progress;
   }
 
+  std::optional<QueuedCall> AsQueued() const override {
+    if (!work_.IsNext()) return std::nullopt;
+    return QueuedCall{ledger_.membership().id, ledger_.membership().rank, work_.call()};
+  }
+
   Call call() const { return work_.call(); }
   const Obstacle& obstacle() const { return work_.obstacle(); }
 
  private:
   [[gnu::cold, gnu::noinline]] void Dropped() {
+    const absl::Status cause = stream_ == nullptr ? absl::OkStatus() : stream_->PeekError();
     ledger_.Fail(Error(HCCL_E_RUNTIME, Describe(work_.call()),
-                       " was dropped, because its stream failed or was destroyed"));
+                       " was dropped, because its stream failed or was destroyed",
+                       cause.ok() ? "" : ": ", cause.message()));
     GiveUp();
   }
 
@@ -138,6 +155,8 @@ class CallTask final : public Task {
 
   Ledger& ledger_;
   std::shared_ptr<Fabric> fabric_;
+  Stream* stream_ = nullptr;
+  BufferRefs buffers_;
   Vigil vigil_;
   Work work_;
   bool ended_ = false;

@@ -1,15 +1,10 @@
 #include "hcomm/executor/executor.h"
 
-#include "base/log.h"
-
 namespace hcclx {
 
 void RecallLoans(Link& link, Deadline deadline) {
   for (Backoff backoff; !link.Abort(); backoff.Pause()) {
-    if (Clock::now() < deadline) continue;
-    return Log(LogLevel::kAlways,
-               "warning: a peer has stopped while using the buffers of a failed ",
-               "call, and may still write to its output; end that peer before reusing the memory");
+    if (Clock::now() >= deadline && link.DetachPeer()) return;
   }
 }
 
@@ -102,7 +97,7 @@ bool Executor::Settle() {
 void Executor::Abandon() {
   // No peer may start to borrow while another is being waited for.
   for (const Place& peer : job_->plan->peers) peer.link->Abort();
-  const Deadline deadline = RecallDeadline(gpu_);
+  const Deadline deadline = After(kDetachAfter);
   for (const Place& peer : job_->plan->peers) RecallLoans(*peer.link, deadline);
 }
 
@@ -143,7 +138,8 @@ bool Executor::Perform(const Action& action) {
                          .stores = job.stores,
                          .reply = lends && action.invites_reply
                                       ? AddressOf({Space::kOutput, action.chunk})
-                                      : nullptr};
+                                      : nullptr,
+                         .output = {job.output.base, job.output.total_bytes}};
       return destination.link->Send(signature_, {AddressOf(source), bytes}, loan) ||
              Stop(Obstacle::Kind::kSending, destination);
     }
@@ -175,8 +171,10 @@ bool Executor::Receive(const Action& action, size_t bytes) {
   const Message* message = Await(peer, bytes, to);
   if (message == nullptr) return false;
   if (message->on_loan && !peer.link->Borrow()) return Stop(Obstacle::Kind::kRevoked, peer);
-  if (!Copy(gpu_, to, message->data, bytes, StoresOf(action))) return false;
-  return peer.link->Release(/*replied=*/false) || Stop(Obstacle::Kind::kRevoked, peer);
+  const bool copied = Copy(gpu_, to, message->data, bytes, StoresOf(action));
+  if (message->on_loan && !peer.link->EndBorrowing()) return Stop(Obstacle::Kind::kRevoked, peer);
+  if (copied) peer.link->Release(/*replied=*/false);
+  return copied;
 }
 
 bool Executor::Reduce(const Action& action, size_t bytes) {
@@ -199,37 +197,45 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   }
   sources_ready_ = 0;
 
+  const auto on_loan = [&](size_t index) {
+    return sources[index].link != nullptr && messages_[index]->on_loan;
+  };
+  bool done = true;
   for (size_t index = 0; index < sources.size(); ++index) {
-    Link* link = sources[index].link;
-    if (link != nullptr && messages_[index]->on_loan && !link->Borrow()) {
-      return Stop(Obstacle::Kind::kRevoked, sources[index]);
-    }
+    if (on_loan(index) && !sources[index].link->Borrow())
+      done = Stop(Obstacle::Kind::kRevoked, sources[index]);
   }
-  if (gpu_ != nullptr) [[unlikely]] {
-    if (!gpu_->Reduce({sources_.data(), sources.size()},
-                      {destinations_.data(), action.destinations.size()},
-                      bytes >> job_->element_shift, signature_)) {
-      return false;
-    }
-  } else if (StoresOf(action) != Stores::kCached) {
-    RunStreaming(action, bytes);
-  } else if (bytes > 0) {
-    job_->kernel({sources_.data(), sources.size()},
-                 {destinations_.data(), action.destinations.size()}, bytes >> job_->element_shift,
-                 Stores::kCached);
+  done = done && RunKernel(action, bytes);
+  // Nothing computed from a revoked loan is ever passed on.
+  for (size_t index = 0; index < sources.size(); ++index) {
+    if (on_loan(index) && !sources[index].link->EndBorrowing())
+      done = Stop(Obstacle::Kind::kRevoked, sources[index]);
   }
-  // Releasing first means that nothing computed from a revoked loan is ever passed on.
+  if (!done) return false;
   for (size_t index = 0; index < sources.size(); ++index) {
     const Place& source = sources[index];
-    if (source.link != nullptr &&
-        !source.link->Release(source.answered && messages_[index]->reply != nullptr)) {
-      return Stop(Obstacle::Kind::kRevoked, source);
-    }
+    if (source.link != nullptr)
+      source.link->Release(source.answered && messages_[index]->reply != nullptr);
   }
   if (!action.sends) return true;
   for (size_t index = 0; index < action.destinations.size(); ++index) {
     if (Link* link = action.destinations[index].link)
       link->Commit(signature_, bytes, replied_[index] != 0);
+  }
+  return true;
+}
+
+bool Executor::RunKernel(const Action& action, size_t bytes) {
+  const std::span sources(sources_.data(), action.sources.size());
+  const std::span destinations(destinations_.data(), action.destinations.size());
+  const size_t count = bytes >> job_->element_shift;
+  if (gpu_ != nullptr) [[unlikely]] {
+    return gpu_->Reduce(sources, destinations, count, signature_);
+  }
+  if (StoresOf(action) != Stores::kCached) {
+    RunStreaming(action, bytes);
+  } else if (bytes > 0) {
+    job_->kernel(sources, destinations, count, Stores::kCached);
   }
   return true;
 }

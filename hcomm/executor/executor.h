@@ -88,11 +88,9 @@ inline Copier CopierFor(size_t bytes, bool sender_receives) {
   return sender_receives ? Copier::kSender : Copier::kBoth;
 }
 
-// A borrower holds a loan for one tile, so only one that is stopped takes longer. On a card the
-// tile may queue behind the program's kernels.
-inline Deadline RecallDeadline(const GpuSteps* gpu) {
-  return After(std::chrono::seconds(gpu == nullptr ? 2 : 60));
-}
+// Returns once the peer can no longer write to this rank's memory. It holds a loan for one tile, so
+// one that takes longer than this is probably stopped.
+inline constexpr Duration kDetachAfter = std::chrono::milliseconds(100);
 void RecallLoans(Link& link, Deadline deadline);
 
 class Executor {
@@ -138,6 +136,7 @@ class Executor {
   bool Perform(const Action& action);
   bool Receive(const Action& action, size_t bytes);
   bool Reduce(const Action& action, size_t bytes);
+  bool RunKernel(const Action& action, size_t bytes);
   bool ReserveDestinations(const Action& action, size_t bytes);
   void RunStreaming(const Action& action, size_t bytes);
   const Message* Await(const Place& peer, size_t bytes, std::byte* into);

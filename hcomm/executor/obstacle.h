@@ -13,6 +13,7 @@ struct Obstacle {
     kConnecting,
     kReceiving,
     kSending,
+    kBufferFull,  // Messages that no receive has claimed are in the way, and fill HCCL_BUFFSIZE.
     kMismatch,
     kRevoked,  // The peer has failed, and taken back memory that it had lent.
   };

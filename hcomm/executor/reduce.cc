@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/float_mode.h"
 #include "hccl/hcclx.h"
 
 // Each target costs seconds to compile. x86 gets SSSE3, AVX2 and AVX-512, and Arm gets NEON: the
@@ -265,9 +266,15 @@ constexpr Row kIntegerRow = {Kernel<Unsigned, Sum>::Run,
                              Bitwise<T, BitOr>,
                              Bitwise<T, BitXor>};
 
+template <class Format, class Op>
+void Float(Sources sources, Destinations destinations, size_t count, Stores stores) {
+  const DefaultFloatMode mode;
+  Kernel<Format, Op>::Run(sources, destinations, count, stores);
+}
+
 template <class Format>
-constexpr Row kFloatRow = {Kernel<Format, Sum>::Run, Kernel<Format, Product>::Run,
-                           Kernel<Format, Largest>::Run, Kernel<Format, Smallest>::Run};
+constexpr Row kFloatRow = {Float<Format, Sum>, Float<Format, Product>, Float<Format, Largest>,
+                           Float<Format, Smallest>};
 
 // In the order of HcclDataType.
 constexpr Row kRows[] = {kIntegerRow<int8_t>,   kIntegerRow<int16_t>,      kIntegerRow<int32_t>,

@@ -12,8 +12,8 @@ namespace hcclx {
 
 // Sets each of `count` elements of every destination to the reduction of two or more sources, taken
 // left to right, in one pass. A destination may be exactly a source. An element's result does not
-// depend on its position, alignment or the CPU. Half precision is accumulated in fp32 and rounded
-// once, to nearest even; integers wrap; max and min propagate NaN.
+// depend on its position, alignment, the CPU or its floating-point mode. Half precision is
+// accumulated in fp32 and rounded once, to nearest even; integers wrap; max and min propagate NaN.
 using ReduceKernel = void (*)(std::span<const std::byte* const> sources,
                               std::span<std::byte* const> destinations, size_t count,
                               Stores stores);

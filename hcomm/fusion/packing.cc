@@ -25,11 +25,13 @@ class PackingTask : public Task {
 
 void Runs::Append(void* data, size_t bytes) {
   if (bytes == 0) return;
-  if (!runs_.empty() && runs_.back().data() + runs_.back().size() == data) {
+  if (!runs_.empty() && runs_.back().data() + runs_.back().size() == data &&
+      AllocationAround(data).data() != data) {
     runs_.back() = {runs_.back().data(), runs_.back().size() + bytes};
   } else {
     runs_.emplace_back(static_cast<std::byte*>(data), bytes);
   }
+  buffers_.push_back(RetainBuffer(data, bytes));
 }
 
 absl::StatusOr<std::shared_ptr<Packing>> Packing::Enqueue(Stream& stream, Direction direction,
@@ -43,7 +45,10 @@ Packing::Packing(Gpu* gpu, Direction direction, Runs runs, void* packed)
     : gpu_(gpu),
       direction_(direction),
       runs_(std::move(runs.runs_)),
-      packed_(static_cast<std::byte*>(packed)) {}
+      buffers_(std::move(runs.buffers_)),
+      packed_(static_cast<std::byte*>(packed)) {
+  buffers_.push_back(RetainBuffer(packed, 1));
+}
 
 void Packing::Cancel() {
   const std::lock_guard lock(mutex_);

@@ -8,11 +8,12 @@
 #include <vector>
 
 #include "base/status.h"
+#include "transport/device/allocations.h"
 #include "transport/device/stream.h"
 
 namespace hcclx {
 
-// Where one side of a bucket lies. Tensors that lie end to end form one run.
+// Where one side of a bucket lies. Tensors that lie end to end in one allocation form one run.
 class Runs {
  public:
   void Append(void* data, size_t bytes);
@@ -25,6 +26,7 @@ class Runs {
   friend class Packing;
 
   std::vector<std::span<std::byte>> runs_;
+  std::vector<BufferRef> buffers_;
 };
 
 // One task for all the runs: a task for each would cost much of what fusion saves.
@@ -47,6 +49,7 @@ class Packing {
   const Direction direction_;
   std::mutex mutex_;
   std::vector<std::span<std::byte>> runs_;
+  std::vector<BufferRef> buffers_;
   size_t next_ = 0;
   std::byte* packed_;
 };

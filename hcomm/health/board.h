@@ -61,6 +61,17 @@ class Board {
     }
   }
 
+  // Replaces that by the wait behind which the asker's own counterpart is queued, if there is one.
+  void FindWaitAhead(const wire::Question& question, uint32_t rank, wire::Answer& answer) {
+    const std::lock_guard lock(mutex_);
+    for (const Book* book : books_) {
+      if (const std::optional<wire::Wait> wait = book->WaitAheadOf(question, rank)) {
+        *answer.mutable_elsewhere() = *wait;
+        return answer.set_queued_behind(true);
+      }
+    }
+  }
+
  private:
   struct Refusal {
     std::string text;

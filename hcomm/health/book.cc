@@ -170,6 +170,70 @@ absl::Status Book::error() const {
   return absl::OkStatus();
 }
 
+void Book::SetDrain(std::function<bool(uint32_t)> drain) {
+  const std::lock_guard lock(drain_mutex_);
+  drain_ = std::move(drain);
+}
+
+bool Book::Drain(uint32_t peer) {
+  const std::lock_guard lock(drain_mutex_);
+  return drain_ && peer < membership.job_ranks.size() && error().ok() && drain_(peer);
+}
+
+bool Book::EndsUncompared() const {
+  const std::vector<Call> calls = tally.history.Read();
+  const auto last = std::find_if(calls.rbegin(), calls.rend(),
+                                 [](const Call& call) { return call.lane() != Lane::kMessage; });
+  return last != calls.rend() && !last->needs_everyone();
+}
+
+std::optional<wire::Question> Book::ComparisonDue() {
+  const std::lock_guard lock(mutex_);
+  const uint64_t issued = tally.history.issued();
+  if (verdict_ || FirstCasualty() != nullptr || membership.job_ranks.size() == 1)
+    return std::nullopt;
+  if (!closed_ && (std::exchange(compared_to_, issued) == issued || !EndsUncompared()))
+    return std::nullopt;
+  wire::Question question;
+  question.set_communicator(membership.id);
+  question.set_up_to(issued + 1);
+  question.set_depth(kComparedCalls);
+  return question;
+}
+
+Book::Difference Book::CompareCalls(std::vector<wire::Report> reports) const {
+  const std::lock_guard lock(mutex_);
+  if (verdict_) return {};
+  for (const Departure& departure : departures_) {
+    if (const wire::Report* report = FindReport(departure.loss.reports(), membership.id)) {
+      reports.emplace_back(*report).set_closed(true);
+    }
+  }
+  const std::vector<Call> calls = Calls();
+  for (const wire::Report& report : reports) {
+    if (const std::optional<Dispute> dispute = FindDispute(calls, report)) {
+      return {
+          ComplaintOf(*dispute, report.rank()),
+          NewVerdict(HCCL_E_PARA, Describe(*dispute, company(), membership.rank, report.rank()))};
+    }
+  }
+  for (const wire::Report& report : reports) {
+    const uint64_t issued = tally.history.issued();
+    if (!closed_ || !report.closed() || report.issued() == issued) continue;
+    return {.verdict = NewVerdict(
+                HCCL_E_PARA,
+                absl::StrCat("the ranks disagree on the number of collectives: ",
+                             company().Name(report.rank()), " ended after ", report.issued(),
+                             ", but ", company().Name(membership.rank), " after ", issued))};
+  }
+  return {};
+}
+
+absl::Status Book::Disagreement() const {
+  const absl::Status status = error();
+  return HcclCodeOf(status) == HCCL_E_PARA ? status : absl::OkStatus();
+}
+
 bool Book::Sample() {
   constexpr double kHalfLifeSeconds = 30;
   const std::lock_guard lock(mutex_);
@@ -262,7 +326,8 @@ wire::Report Book::Report(const wire::Question& question) const {
   }
 
   for (const Stall& stall : stalls_) {
-    if (!stall.queued()) *report.add_waits() = WaitOf(stall);
+    constexpr int kMostWaits = 64;
+    if (!stall.queued() && report.waits_size() < kMostWaits) *report.add_waits() = WaitOf(stall);
   }
   for (const LinkEntry& entry : links_) {
     if (question.everything() || entry.peer == question.asker())

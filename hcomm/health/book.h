@@ -62,6 +62,23 @@ class Book {
   bool Condemn(const Call& call);
   absl::Status error() const;
 
+  void SetDrain(std::function<bool(uint32_t peer)> drain);
+  bool Drain(uint32_t peer);
+
+  // A collective that needs every rank compares all calls before it. True if the latest is another.
+  bool EndsUncompared() const;
+  // What to ask the ranks on either side, if that is due. Each call is due once, and all at the
+  // end.
+  std::optional<wire::Question> ComparisonDue();
+  // Compares the calls of those that answered or have left. What differs is one or the other.
+  struct Difference {
+    std::optional<wire::Complaint> complaint;
+    std::optional<wire::Verdict> verdict;  // For a complaint, in case no better one comes.
+  };
+  Difference CompareCalls(std::vector<wire::Report> reports) const;
+  // The error, if it is that the ranks' calls differed.
+  absl::Status Disagreement() const;
+
   // Call every few seconds. True if a call has begun or ended since the last sample.
   bool Sample();
   void CountWait(Duration time, bool begins);
@@ -71,6 +88,9 @@ class Book {
   // The rest is in book_stalls.cc.
   Stall* OpenStall(const Call& call, Obstacle::Kind kind, Clock::time_point since);
   void CloseStall(const Stall& stall);
+  void SetQueuedBehind(Stall& stall, std::vector<QueuedCall> calls);
+  // The wait of a call behind which the match of the asker's is queued. `rank` is this one there.
+  std::optional<wire::Wait> WaitAheadOf(const wire::Question& question, uint32_t rank) const;
   // By the thread that runs the call, which was blocked at `now`.
   Ruling Judge(Stall& stall, const Obstacle& obstacle, Clock::time_point now);
   // False if there are no stalls.
@@ -81,6 +101,7 @@ class Book {
   Tally tally;
   const Membership membership;
   std::atomic<Duration> exec_timeout;
+  std::atomic<bool> closing{false};
   std::atomic<Clock::time_point> entered_host_barrier{kNever};
 
  private:
@@ -107,6 +128,7 @@ class Book {
   std::vector<Call> Calls() const;
   wire::Flow FlowOf(const LinkEntry& entry) const;
   wire::Wait WaitOf(const Stall& stall) const;
+  wire::Complaint ComplaintOf(const Dispute& dispute, uint32_t peer) const;
   bool Observe(Stall& stall, const Obstacle& obstacle, Clock::time_point now);
   std::optional<wire::Verdict> Diagnose(const Stall& stall, Clock::time_point now) const;
   std::string Obstruction(const Stall& stall) const;
@@ -123,6 +145,11 @@ class Book {
   Clock::time_point verdict_at_;
   absl::Status own_cause_;  // Replaces the verdict's wording, which is meant for the others.
   std::optional<Call> failed_call_;
+
+  uint64_t compared_to_ = 0;
+
+  std::mutex drain_mutex_;  // Taken before the other.
+  std::function<bool(uint32_t)> drain_;
 
   uint64_t activity_ = 0;
   Clock::time_point active_at_ = CoarseNow();

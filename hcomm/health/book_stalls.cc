@@ -24,12 +24,10 @@ constexpr Duration kLatestWarning = 60s;
 constexpr Duration kEagerFor = 5s;
 constexpr Duration kEagerPause = 50ms;
 constexpr Duration kPatientPause = 500ms;
-
-// No rank can finish such a call before every rank has made it.
-bool NeedsEveryone(const Call& call) {
-  return call.lane() != Lane::kMessage && !call.rooted() && !call.varies() &&
-         call.operation() != Operation::kAllToAllV;
-}
+// News travels round a circle in less than this, so one that lasts is not made of stale parts.
+constexpr Duration kDeadlockAfter = 2s;
+// A peer's oldest waits speak for the others.
+constexpr int kMostQuestionsPerPeer = 4;
 
 }  // namespace
 
@@ -42,6 +40,39 @@ Stall* Book::OpenStall(const Call& call, Obstacle::Kind kind, Clock::time_point 
 void Book::CloseStall(const Stall& stall) {
   const std::lock_guard lock(mutex_);
   stalls_.remove_if([&](const Stall& other) { return &other == &stall; });
+}
+
+void Book::SetQueuedBehind(Stall& stall, std::vector<QueuedCall> calls) {
+  const std::lock_guard lock(mutex_);
+  stall.queued_behind = std::move(calls);
+}
+
+std::optional<wire::Wait> Book::WaitAheadOf(const wire::Question& question, uint32_t rank) const {
+  const Call theirs = ToCall(question.call());
+  const auto matches = [&](const QueuedCall& queued) {
+    const Call& own = queued.call;
+    return queued.communicator == question.communicator() && queued.rank == rank &&
+           own.signature.sequence == theirs.signature.sequence &&
+           (own.lane() != Lane::kMessage ||
+            (own.peer == question.asker() && own.receives != theirs.receives &&
+             own.signature.root == theirs.signature.root));
+  };
+  const std::lock_guard lock(mutex_);
+  for (const Stall& stall : stalls_) {
+    if (!stall.queued() && std::ranges::any_of(stall.queued_behind, matches)) return WaitOf(stall);
+  }
+  return std::nullopt;
+}
+
+wire::Complaint Book::ComplaintOf(const Dispute& dispute, uint32_t peer) const {
+  wire::Complaint complaint;
+  complaint.set_communicator(membership.id);
+  complaint.mutable_job_ranks()->Add(membership.job_ranks.begin(), membership.job_ranks.end());
+  complaint.set_rank(membership.rank);
+  complaint.set_peer(peer);
+  *complaint.mutable_ours() = ToEntry(dispute.ours);
+  *complaint.mutable_theirs() = ToEntry(dispute.theirs);
+  return complaint;
 }
 
 // True if the stall has just turned out to be doomed.
@@ -57,6 +88,8 @@ bool Book::Observe(Stall& stall, const Obstacle& obstacle, Clock::time_point now
              .since = moved ? now : stall.since,
              .warned = stall.warned,
              .judged = stall.judged,
+             .listed_at = stall.listed_at,
+             .queued_behind = std::move(stall.queued_behind),
              .link_queues = link != nullptr && link->queues(),
              .progress = progress};
   }
@@ -106,12 +139,14 @@ std::optional<wire::Verdict> Book::Diagnose(const Stall& stall, Clock::time_poin
   }
 
   if (const Departure* departure = stall.queued() ? nullptr : DepartureOf(peer)) {
-    const Duration grace = stall.link_queues && !broken ? kLastWordsOnNetwork : kLastWords;
+    Duration grace = stall.link_queues && !broken ? kLastWordsOnNetwork : kLastWords;
+    // An unmatched receive is about to be dropped, which fails nothing else.
+    if (closing && stall.call.receives && FirstCasualty() == nullptr) grace = 2 * kDrainPatience;
     if (now - std::max(departure->at, stall.since) < grace) return std::nullopt;
     return NewVerdict(HCCL_E_REMOTE, Explain(*departure));
   }
   // A member that went before this peer made the call cannot have done its part.
-  if (stall.lead.absent && NeedsEveryone(stall.call) && !departures_.empty() &&
+  if (stall.lead.absent && stall.call.needs_everyone() && !departures_.empty() &&
       stall.answered_at > departures_.front().at + kLastWords) {
     return NewVerdict(HCCL_E_REMOTE, Explain(departures_.front()));
   }
@@ -127,6 +162,10 @@ std::optional<wire::Verdict> Book::Diagnose(const Stall& stall, Clock::time_poin
     return NewVerdict(HCCL_E_NETWORK,
                       absl::StrCat(Obstruction(stall), ", for ", InSeconds(heartbeat_timeout_),
                                    " (HCCLX_HEARTBEAT_TIMEOUT)"));
+  }
+
+  if (stall.lead.deadlock && stall.answered_at - stall.stuck_at > kDeadlockAfter) {
+    return NewVerdict(HCCL_E_TIMEOUT, absl::StrCat("deadlock: ", Obstruction(stall)));
   }
 
   const Duration limit = exec_timeout;
@@ -163,7 +202,11 @@ Book::Ruling Book::Judge(Stall& stall, const Obstacle& obstacle, Clock::time_poi
 bool Book::CollectErrands(std::vector<Errand>& errands) {
   const std::lock_guard lock(mutex_);
   const Clock::time_point now = CoarseNow();
+  std::map<std::pair<uint32_t, Obstacle::Kind>, int> waits;
   for (Stall& stall : stalls_) {
+    if (stall.call.lane() == Lane::kMessage &&
+        ++waits[{stall.obstacle.peer, stall.obstacle.kind}] > kMostQuestionsPerPeer)
+      continue;
     const bool eager = now - std::max(stall.since, stall.doomed_at) < kEagerFor;
     if (verdict_ || stall.queued() || (stall.asking && !stall.dispute) ||
         now - stall.asked_at < (eager ? kEagerPause : kPatientPause)) {
@@ -176,19 +219,16 @@ bool Book::CollectErrands(std::vector<Errand>& errands) {
     stall.asked_at = now;
     Errand& errand = errands.emplace_back(Errand{stall.id, stall.obstacle.peer});
     if (stall.dispute) {
-      wire::Complaint& complaint = errand.complaint.emplace();
-      complaint.set_communicator(membership.id);
-      complaint.mutable_job_ranks()->Add(membership.job_ranks.begin(), membership.job_ranks.end());
-      complaint.set_rank(membership.rank);
-      complaint.set_peer(errand.peer);
-      *complaint.mutable_ours() = ToEntry(stall.dispute->ours);
-      *complaint.mutable_theirs() = ToEntry(stall.dispute->theirs);
+      errand.complaint = ComplaintOf(*stall.dispute, errand.peer);
     } else {
       stall.asking = true;
       errand.question.set_communicator(membership.id);
       errand.question.set_asker(membership.rank);
       errand.question.set_up_to(stall.call.signature.sequence);
       errand.question.set_depth(kComparedCalls);
+      *errand.question.mutable_call() = ToEntry(stall.call);
+      errand.question.set_link_is_full(stall.call.lane() == Lane::kMessage &&
+                                       stall.obstacle.kind == Obstacle::Kind::kSending);
     }
   }
   return !stalls_.empty();
@@ -205,7 +245,7 @@ bool Book::Conclude(const Errand& errand, const wire::Answer* answer) {
   for (const LinkEntry& entry : links_) {
     if (entry.peer == errand.peer && entry.lane == stall->call.lane()) here.flow = FlowOf(entry);
   }
-  const bool was_stuck = stall->lead.stuck;
+  const bool was_stuck = stall->lead.stuck || stall->lead.deadlock;
   stall->lead = FollowLead(here, answer);
   if (!was_stuck) stall->stuck_at = CoarseNow();
   if (answer == nullptr) return false;

@@ -50,9 +50,21 @@ struct Call {
   bool rooted() const {
     return operation() >= Operation::kBroadcast && operation() <= Operation::kScatter;
   }
+  // No rank can finish it before every rank has made it.
+  bool needs_everyone() const {
+    return lane() != Lane::kMessage && !rooted() && !varies() && !skipped() &&
+           operation() != Operation::kAllToAllV;
+  }
   bool varies() const {
     return operation() == Operation::kReduceScatterV || operation() == Operation::kAllGatherV;
   }
+};
+
+// A call that waits on its stream, with its communicator and this rank's number there.
+struct QueuedCall {
+  uint64_t communicator;
+  uint32_t rank;
+  Call call;
 };
 
 // Calls carry a label as a 24-bit hash. The process remembers the text of the first few thousand.

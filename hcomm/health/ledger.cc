@@ -13,6 +13,18 @@ namespace {
 
 constexpr Duration kReportStallAfter = std::chrono::milliseconds(200);
 
+constexpr Duration kListQueueEvery = std::chrono::milliseconds(500);
+
+std::vector<QueuedCall> CallsQueuedOn(const Stream& stream) {
+  constexpr size_t kMostTasks = 4096;
+  std::vector<QueuedCall> calls;
+  stream.VisitWaiting(kMostTasks, [&](const Task& task) {
+    const auto* own = dynamic_cast<const CommTask*>(&task);
+    if (const auto call = own == nullptr ? std::nullopt : own->AsQueued()) calls.push_back(*call);
+  });
+  return calls;
+}
+
 absl::Status Inherited() {
   return Error(HCCL_E_UNAVAIL, "a communicator cannot be used in a forked child; create a new one");
 }
@@ -56,6 +68,18 @@ void Ledger::SetExecTimeout(Duration timeout) { book_->exec_timeout = timeout; }
 
 void Ledger::AddLink(Lane lane, uint32_t peer, const char* transport, const Link& link) {
   book_->AddLink(lane, peer, transport, link);
+}
+
+void Ledger::SetDrain(std::function<bool(uint32_t)> drain) {
+  if (!node_->inherited()) book_->SetDrain(std::move(drain));
+}
+
+absl::Status Ledger::CompareLastCalls() {
+  Staff& staff = node_->staff();
+  return Await<absl::Status>(
+      staff, [&staff, book = book_](const std::function<void(absl::Status)>& done) {
+        staff.inquiry.CompareLastCalls(book, [book, done] { done(book->Disagreement()); });
+      });
 }
 
 absl::StatusOr<bool> Ledger::MayRun(const Call& call) {
@@ -116,6 +140,8 @@ absl::StatusOr<Membership> Ledger::Shrink(Duration timeout) {
   return result;
 }
 
+void Ledger::BeginClosing() { book_->closing = true; }
+
 void Ledger::Close() {
   if (node_->inherited() || !book_->Close()) return;
   ProcessWide<Board>().Unpin(*book_);
@@ -126,7 +152,8 @@ void Ledger::Close() {
   });
 }
 
-absl::Status Vigil::Check(Ledger& ledger, const Call& call, const Obstacle& obstacle) {
+absl::Status Vigil::Check(Ledger& ledger, const Call& call, const Obstacle& obstacle,
+                          const Stream* stream) {
   const Clock::time_point now = CoarseNow();
   if (polls_ == kFreePolls) since_ = checked_ = now;
   if (now == checked_) return absl::OkStatus();
@@ -147,6 +174,10 @@ absl::Status Vigil::Check(Ledger& ledger, const Call& call, const Obstacle& obst
     stall_ = book.OpenStall(call, obstacle.kind, since_);
   }
 
+  if (stream != nullptr && now - stall_->listed_at > kListQueueEvery) {
+    stall_->listed_at = now;
+    book.SetQueuedBehind(*stall_, CallsQueuedOn(*stream));
+  }
   Book::Ruling ruling = book.Judge(*stall_, obstacle, blocked_at);
   if (fresh || ruling.urgent) staff.reactor.Post([&staff] { staff.inquiry.Wake(); });
   if (!ruling.warning.empty()) Log(LogLevel::kAlways, "warning: ", ruling.warning);

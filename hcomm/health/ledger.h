@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -14,6 +15,7 @@
 #include "hcomm/health/call.h"
 #include "hcomm/health/history.h"
 #include "hcomm/health/node.h"
+#include "transport/device/stream.h"
 
 namespace hcclx {
 
@@ -26,6 +28,9 @@ struct Membership {
   std::vector<uint32_t> job_ranks;  // Each member's index in the roster.
   uint32_t rank = 0;
 };
+
+// When nothing has moved for this long, Close drops unmatched receives, and Resume all calls.
+inline constexpr Duration kDrainPatience = std::chrono::seconds(2);
 
 // The part of a book that every call touches.
 struct Tally {
@@ -49,6 +54,9 @@ class Ledger {
 
   // The link stays valid until Close. Only its traffic() is read.
   void AddLink(Lane lane, uint32_t peer, const char* transport, const Link& link);
+
+  // How the node's thread sets a peer's messages aside, when they fill the link. True if it did.
+  void SetDrain(std::function<bool(uint32_t peer)> drain);
 
   // The members below are on the path of every call: inline, with no atomic read-modify-write.
 
@@ -78,8 +86,12 @@ class Ledger {
   // Gives up, and agrees with the other survivors on a new communicator.
   absl::StatusOr<Membership> Shrink(Duration timeout);
 
+  // The program is destroying the communicator, and waits for the queued calls.
+  void BeginClosing();
   // This rank leaves the communicator on purpose. Calls that still run fail.
   void Close();
+  // After Close: an error if a neighbour's calls have differed from this rank's. Blocks briefly.
+  absl::Status CompareLastCalls();
 
  private:
   friend class Vigil;
@@ -96,6 +108,13 @@ class Ledger {
   bool shrunk_ = false;
 };
 
+// The stream task of a call.
+class CommTask : public Task {
+ public:
+  // Nothing if an earlier message of this rank could take its place.
+  virtual std::optional<QueuedCall> AsQueued() const = 0;
+};
+
 // Watches over one running call. Used by one thread at a time; at most 32 bytes.
 class Vigil {
  public:
@@ -110,15 +129,17 @@ class Vigil {
   // Call after each poll that made none; nearly free while the wait is short. An error is the
   // diagnosis, which the ledger has recorded and logged: the call must end with it. Even for a
   // final obstacle it takes some calls to find.
-  absl::Status Blocked(Ledger& ledger, const Call& call, const Obstacle& obstacle) {
+  absl::Status Blocked(Ledger& ledger, const Call& call, const Obstacle& obstacle,
+                       const Stream* stream) {
     if (++polls_ < kFreePolls) return absl::OkStatus();
-    return Check(ledger, call, obstacle);
+    return Check(ledger, call, obstacle, stream);
   }
 
  private:
   static constexpr uint64_t kFreePolls = 8;
 
-  absl::Status Check(Ledger& ledger, const Call& call, const Obstacle& obstacle);
+  absl::Status Check(Ledger& ledger, const Call& call, const Obstacle& obstacle,
+                     const Stream* stream);
   void Withdraw();
 
   uint64_t polls_ = 0;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/log.h"
+
 namespace hcclx {
 namespace {
 
@@ -41,7 +43,8 @@ Ring::Ring(Reactor& reactor, const Roster& roster, Exchange& exchange, Shelf& sh
       idle_tick_(std::clamp<Duration>(kIdleTickPerRank * std::ssize(roster.members), tick_,
                                       std::min(timeout / kFewestIdleTicks, kLongestIdleTick))) {}
 
-void Ring::Start() {
+void Ring::Start(std::function<void(const std::shared_ptr<Book>&)> on_beat) {
+  on_beat_ = std::move(on_beat);
   for (const uint32_t rank : Neighbours(/*ahead=*/false)) neighbours_.insert(rank);
   for (const uint32_t rank : Neighbours(/*ahead=*/true)) {
     neighbours_.insert(rank);
@@ -129,6 +132,13 @@ void Ring::Brief(Book& book) const {
 }
 
 void Ring::SayGoodbye(bool exiting) {
+  // A program that exits without destroying has no call left to fail.
+  for (const auto& [id, book] : shelf_.open()) {
+    if (book->tally.failed_here) continue;
+    if (const auto verdict = book->CompareCalls({}).verdict) Learn(*verdict);
+    if (const absl::Status error = book->Disagreement(); !error.ok())
+      Log(LogLevel::kError, error.message());
+  }
   wire::Loss loss = shelf_.Testament();
   loss.set_job_rank(roster_.rank);
   loss.set_kind(wire::Loss::LEFT);
@@ -146,7 +156,10 @@ void Ring::TickAfter(Duration length) {
 void Ring::Tick(Duration length) {
   const std::map<uint32_t, Duration> overdue = exchange_.CountSilence(length);
   bool idle = overdue.empty() || timeout_ == kForever;
-  for (const auto& [id, book] : shelf_.open()) idle &= !book->Sample();
+  for (const auto& [id, book] : shelf_.open()) {
+    idle &= !book->Sample();
+    on_beat_(book);
+  }
   TickAfter(idle ? idle_tick_ : tick_);
   if (timeout_ == kForever) return;
   for (const auto& [rank, silence] : overdue) {

@@ -16,7 +16,8 @@ class Ring {
  public:
   Ring(Reactor& reactor, const Roster& roster, Exchange& exchange, Shelf& shelf, Duration timeout);
 
-  void Start();
+  // `on_beat` runs at each heartbeat for each open book.
+  void Start(std::function<void(const std::shared_ptr<Book>&)> on_beat);
 
   // News is passed on first, and only then put in the books.
   void Learn(const wire::Loss& loss);
@@ -45,6 +46,7 @@ class Ring {
   const Duration timeout_;
   const Duration tick_;
   const Duration idle_tick_;
+  std::function<void(const std::shared_ptr<Book>&)> on_beat_;
   std::set<uint32_t> neighbours_;
   std::set<uint32_t> distrusted_;
   std::deque<wire::Verdict> verdicts_;  // The latest, also of communicators that are not ours.

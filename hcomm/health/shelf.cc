@@ -28,21 +28,26 @@ wire::Answer Shelf::Answer(const wire::Question& question) const {
     }
     return answer;
   }
+  ProcessWide<Board>().Excuse(device_, answer);
   if (const Book* book = Find(question.communicator())) {
     *answer.add_reports() = book->Report(question);
+    if (question.has_call())
+      ProcessWide<Board>().FindWaitAhead(question, book->membership.rank, answer);
   }
-  ProcessWide<Board>().Excuse(device_, answer);
   return answer;
 }
 
 // Every rank gets every testament, so it is short.
 wire::Loss Shelf::Testament() const {
   constexpr int kMostReports = 4;
+  constexpr int kMostUncompared = 32;
   wire::Question question;
+  question.set_up_to(UINT64_MAX);
   question.set_depth(2);
   wire::Loss loss;
   const auto add = [&](const Book& book) {
-    if (loss.reports_size() < kMostReports) *loss.add_reports() = book.Report(question);
+    if (loss.reports_size() < (book.EndsUncompared() ? kMostUncompared : kMostReports))
+      *loss.add_reports() = book.Report(question);
   };
   for (const auto& [id, book] : open_) add(*book);
   for (const std::shared_ptr<Book>& book : closed_) add(*book);

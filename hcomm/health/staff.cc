@@ -32,7 +32,7 @@ Staff::Staff(Seat seat, const Settings& settings, const std::vector<Fault>& faul
                     [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
   if (seat.local_listener) acceptor_->Serve(std::move(seat.local_listener));
   if (seat.network_listener) acceptor_->Serve(std::move(seat.network_listener));
-  ring.Start();
+  ring.Start([this](const std::shared_ptr<Book>& book) { inquiry.CompareLastCalls(book, [] {}); });
   thread_ = StartThread("hcclx-health", [this] { reactor.Run(); });
 }
 
@@ -103,6 +103,7 @@ void Staff::Dispatch(uint32_t from, const wire::Note& note) {
         *reply.mutable_answer()->mutable_vote() = shrinker.Vote(from, question.ballot());
       } else {
         *reply.mutable_answer() = shelf.Answer(question);
+        if (question.link_is_full()) inquiry.Drain(question.communicator(), question.asker());
       }
       reply.mutable_answer()->set_id(question.id());
       return exchange.Send(from, reply);

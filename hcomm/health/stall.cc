@@ -1,6 +1,7 @@
 #include "hcomm/health/stall.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/text.h"
 
@@ -26,6 +27,7 @@ bool Extend(wire::Wait& ours, const wire::Wait& theirs, uint64_t stall) {
     if (again == hop.stalls().end()) continue;
     copy.mutable_stalls()->Truncate(static_cast<int>(again - hop.stalls().begin()));
     copy.set_text(kCircle);
+    copy.set_certain(false);
     return true;
   }
   return false;
@@ -58,6 +60,12 @@ Stall::Lead Share(const Standpoint& here, const wire::Wait& theirs, const wire::
 Stall::Lead FollowLead(const Standpoint& here, const wire::Answer* answer) {
   const Stall& stall = here.stall;
   const std::string peer = here.company.Name(stall.obstacle.peer);
+  if (stall.obstacle.kind == Obstacle::Kind::kBufferFull) {
+    return Cause(stall,
+                 absl::StrCat("messages from ", peer,
+                              " that no receive has claimed are in the way, and those set aside "
+                              "already fill HCCL_BUFFSIZE; receive them first, or raise it"));
+  }
   if (answer == nullptr) {
     return Cause(stall, absl::StrCat(peer, " does not answer, and may be stopped or cut off"));
   }
@@ -94,10 +102,17 @@ Stall::Lead FollowLead(const Standpoint& here, const wire::Answer* answer) {
   Stall::Lead lead;
   const wire::Wait& elsewhere = answer->elsewhere();
   if (!elsewhere.trail().empty()) {
-    lead = Cause(stall, absl::StrCat(text, ", because it waits in ",
+    lead = Cause(stall, absl::StrCat(text,
+                                     answer->queued_behind() ? ", because that is queued behind "
+                                                             : ", because it waits in ",
                                      Describe(ToCall(elsewhere.call())), " of communicator ",
                                      Quoted(elsewhere.communicator_name()), ", where "));
-    Extend(lead.wait, elsewhere, stall.id);
+    // A full link is emptied without the matching call.
+    const bool needs_call = stall.obstacle.kind == Obstacle::Kind::kReceiving || !message;
+    lead.wait.mutable_trail(0)->set_certain(answer->queued_behind() && needs_call);
+    const auto& trail = lead.wait.trail();
+    lead.deadlock = Extend(lead.wait, elsewhere, stall.id) &&
+                    std::all_of(trail.begin(), trail.end() - 1, std::mem_fn(&wire::Hop::certain));
   } else {
     if (report != nullptr) {
       absl::StrAppend(

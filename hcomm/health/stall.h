@@ -14,9 +14,10 @@ class Book;
 struct Stall {
   // What the peer's latest answer showed.
   struct Lead {
-    wire::Wait wait;      // Only its trail is set.
-    bool absent = false;  // The peer itself has not made the call.
-    bool stuck = false;   // Bytes that the peer has sent do not arrive.
+    wire::Wait wait;        // Only its trail is set.
+    bool absent = false;    // The peer itself has not made the call.
+    bool stuck = false;     // Bytes that the peer has sent do not arrive.
+    bool deadlock = false;  // The chain is a circle of certain hops.
   };
 
   Book* book = nullptr;
@@ -24,7 +25,9 @@ struct Stall {
   Call call;
   Clock::time_point since;
   bool warned = false;
-  bool judged = false;  // A verdict is on its way.
+  bool judged = false;          // A verdict is on its way.
+  Clock::time_point listed_at;  // Only the thread that runs the call uses this one.
+  std::vector<QueuedCall> queued_behind;
 
   // These start afresh when the obstacle is another link.
   Obstacle obstacle;
@@ -34,7 +37,7 @@ struct Stall {
   absl::Status breakage;
   Clock::time_point doomed_at;  // When either of those two was set.
   Lead lead;
-  Clock::time_point stuck_at;
+  Clock::time_point stuck_at;  // When the lead became stuck or a deadlock.
   Clock::time_point asked_at;
   Clock::time_point answered_at;  // When the latest answered question was asked.
   bool asking = false;

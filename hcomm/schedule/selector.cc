@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/float_mode.h"
 #include "base/settings.h"
 #include "hcomm/schedule/tiles.h"
 
@@ -92,6 +93,13 @@ Families FamiliesOf(Algorithm algorithm) {
     default:
       return {Family::kMesh, Family::kMesh};
   }
+}
+
+// Algorithms that add the ranks' terms in the same order, and round alike, have the same answer.
+Algorithm SummationOrderOf(Algorithm algorithm, const Topology& topology) {
+  const bool one_level = topology.servers().size() == 1 || topology.largest_server() == 1;
+  if (algorithm == kTree || algorithm == kMeshMesh) return one_level ? kMesh : kMeshMesh;
+  return algorithm == kOneShot ? kMesh : algorithm;
 }
 
 }  // namespace
@@ -204,9 +212,22 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
 }
 
 Algorithm Select(const Request& request, const Topology& topology, const Machine& machine) {
-  return std::ranges::min(Candidates(request, topology), {}, [&](Algorithm algorithm) {
-    return EstimateSeconds(request.collective, algorithm, request.bytes, topology, machine);
-  });
+  const DefaultFloatMode mode;  // Every rank must choose alike.
+  std::vector<Algorithm> candidates = Candidates(request, topology);
+  const auto fastest_on = [&](const Machine& model) {
+    return std::ranges::min(candidates, {}, [&](Algorithm algorithm) {
+      return EstimateSeconds(request.collective, algorithm, request.bytes, topology, model);
+    });
+  };
+  if (request.inexact) {
+    const Machine nominal = {.inside = machine.inside,
+                             .ranks_per_core = request.ignore_cores ? 1 : machine.ranks_per_core};
+    const Algorithm order = SummationOrderOf(fastest_on(nominal), topology);
+    std::erase_if(candidates, [&](Algorithm algorithm) {
+      return SummationOrderOf(algorithm, topology) != order;
+    });
+  }
+  return fastest_on(machine);
 }
 
 }  // namespace hcclx

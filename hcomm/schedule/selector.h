@@ -34,6 +34,8 @@ struct Request {
   Families forced;
   bool round_once_per_level = false;  // Half precision, which a ring would round at every hop.
   bool rank_order = false;            // HCCL_DETERMINISTIC=strict.
+  bool inexact = false;               // The order of the reduction shows in its result.
+  bool ignore_cores = false;  // That order must not depend on the cores: HCCL_DETERMINISTIC=true.
 };
 
 // The algorithms that the request permits; never empty.
@@ -42,7 +44,7 @@ std::vector<Algorithm> Candidates(const Request& request, const Topology& topolo
 double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t bytes,
                        const Topology& topology, const Machine& machine);
 
-// The candidate with the lowest estimate.
+// The candidate with the lowest estimate. A measured network never changes an inexact result.
 Algorithm Select(const Request& request, const Topology& topology, const Machine& machine);
 
 }  // namespace hcclx

@@ -48,7 +48,8 @@ class TracedTask final : public Task {
       : plain_(std::make_unique<Plain>(ledger, std::forward<Args>(args)...)),
         trace_(ledger, device, plain_->call()) {}
 
-  void Keep(const auto& owner) { plain_->Keep(owner); }
+  void Keep(auto&&... owners) { plain_->Keep(std::forward<decltype(owners)>(owners)...); }
+  void Visit(const Visitor& visit) const override { visit(*plain_); }
 
   Progress Poll(absl::Status& error) override {
     trace_.BeforePoll();

@@ -16,6 +16,8 @@
 #include <thread>
 #include <vector>
 
+#include "test/support/sanitizers.h"
+
 namespace hcclx::test {
 
 struct Meeting {
@@ -68,7 +70,7 @@ void BecomeChild(const Job& job) {
   }
   std::map<std::string, std::string> environment = job.environment;
   environment.insert({{"HCCL_SOCKET_IFNAME", "lo"},
-                      {"HCCL_EXEC_TIMEOUT", "120"},
+                      {"HCCL_EXEC_TIMEOUT", kSanitized ? "120" : "30"},
                       {"HCCLX_DEVICE_COUNT", std::to_string(std::max(job.size, 8U))}});
   for (const auto& [name, value] : environment) setenv(name.c_str(), value.c_str(), 1);
 }

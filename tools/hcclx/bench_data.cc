@@ -15,10 +15,6 @@ uint64_t Hash(uint32_t rank, uint64_t index) {
   return x ^ x >> 32;
 }
 
-bool IsFloat(HcclDataType type) {
-  return IsHalfPrecision(type) || type == HCCL_DATA_TYPE_FP32 || type == HCCL_DATA_TYPE_FP64;
-}
-
 // `value` is a whole number that the type holds exactly.
 uint64_t FloatBits(HcclDataType type, double value) {
   if (type == HCCL_DATA_TYPE_FP64) return std::bit_cast<uint64_t>(value);

@@ -10,12 +10,14 @@
 #include <atomic>
 #include <cerrno>
 #include <mutex>
+#include <set>
 #include <system_error>
 #include <unordered_map>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
+#include "base/fd.h"
 #include "base/lifetime.h"
+#include "transport/device/allocations.h"
 #include "transport/device/free_space.h"
 #include "transport/device/host_memory.h"
 #include "transport/device/virtual_memory.h"
@@ -28,7 +30,9 @@ constexpr uint64_t kMiB = uint64_t{1} << 20;
 constexpr uint64_t kGranule = 128;
 // Packed buffers would lie a few lines apart modulo 4 KiB, where a load from one falsely waits for
 // a store to the other. So all but small ones start at a multiple of 4 KiB.
+// They end at one too, so that peers can write up to their last byte.
 constexpr uint64_t kAliasBytes = 4096;
+constexpr uint64_t kSmallestWithOwnPages = kAliasBytes / 2;
 // In huge pages, equal offsets mean equal cache sets, so large buffers start at different ones.
 constexpr uint64_t kColourStride = kAliasBytes + 1024;
 constexpr uint64_t kColours = 12;
@@ -38,7 +42,15 @@ constexpr size_t kCacheBlocks = 64;
 // ReadHostMemory leaves.
 constexpr uint64_t kCheckEvery = 32 * kMiB;
 
-uint64_t PageBytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
+uint64_t PageBytes() {
+  static const auto kBytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return kBytes;
+}
+
+Extent PagesUnder(uint64_t offset, uint64_t bytes) {
+  const uint64_t mask = PageBytes() - 1;
+  return {offset & ~mask, (offset + bytes + mask) & ~mask};
+}
 
 absl::Status OutOfMemory(uint64_t bytes, absl::string_view why) {
   return AclError(ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory allocating ", bytes,
@@ -58,18 +70,38 @@ uint64_t Capacity() {
 
 class Arena {
  public:
-  absl::StatusOr<int> Fd() {
+  absl::StatusOr<int> File() {
     const std::lock_guard lock(mutex_);
     HCCLX_RETURN_IF_ERROR(Open());
-    return fd_;
+    return file_.get();
   }
 
   std::optional<uint64_t> OffsetOf(const void* data, size_t bytes) const {
     const std::byte* base = base_.load(std::memory_order_acquire);
     if (base == nullptr) return std::nullopt;
     const uint64_t offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(base);
-    if (offset < capacity_ && bytes <= capacity_ - offset) return offset;
-    return std::nullopt;
+    if (offset >= capacity_ || bytes > capacity_ - offset) return std::nullopt;
+    if (any_detached_.load(std::memory_order_acquire)) [[unlikely]] {
+      const Extent pages = PagesUnder(offset, bytes);
+      const std::lock_guard lock(mutex_);
+      if (detached_.lower_bound(pages.begin) != detached_.lower_bound(pages.end))
+        return std::nullopt;
+    }
+    return offset;
+  }
+
+  absl::Status Detach(std::span<std::byte> part) {
+    const std::lock_guard lock(mutex_);
+    const Extent pages = PagesUnder(part.data() - base_.load(), part.size());
+    for (uint64_t page = pages.begin; page < pages.end; page += PageBytes()) detached_.insert(page);
+    any_detached_ = true;
+    std::byte* start = base_.load() + pages.begin;
+    if (mmap(start, pages.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+             -1, 0) == MAP_FAILED ||
+        pread(file_.get(), start, pages.size(), static_cast<off_t>(pages.begin)) < 0) {
+      return SystemError("cannot take memory back from a stopped peer");
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<void*> Allocate(uint64_t wanted, bool aligned) {
@@ -79,7 +111,7 @@ class Arena {
       return OutOfMemory(wanted, absl::StrCat("this process can have at most ", capacity_));
     const uint64_t bytes = RoundUp(std::max<uint64_t>(wanted, 1), kGranule);
     const auto cached = std::find_if(cache_.rbegin(), cache_.rend(), [&](const Block& block) {
-      return block.bytes() == bytes && block.aligned == aligned;
+      return block.bytes == bytes && block.aligned == aligned;
     });
     if (cached != cache_.rend()) {
       const Block block = *cached;
@@ -105,12 +137,13 @@ class Arena {
                       "already been freed");
     }
     const Block& block = node.mapped();
-    if (block.bytes() > kCacheBytes) {
+    if (block.bytes > kCacheBytes ||
+        detached_.lower_bound(block.extent.begin) != detached_.lower_bound(block.extent.end)) {
       Release(block.extent);
       return absl::OkStatus();
     }
     cache_.push_back(block);
-    cache_bytes_ += block.bytes();
+    cache_bytes_ += block.bytes;
     while (cache_bytes_ > kCacheBytes || cache_.size() > kCacheBlocks) EvictOldest();
     return absl::OkStatus();
   }
@@ -119,18 +152,17 @@ class Arena {
   struct Block {
     Extent extent;
     uint64_t colour;  // The caller's part starts this far in.
+    uint64_t bytes;
     bool aligned;
-
-    uint64_t bytes() const { return extent.size() - colour; }
   };
 
   absl::Status Open() {
-    if (fd_ >= 0) return absl::OkStatus();
+    if (file_) return absl::OkStatus();
     const uint64_t capacity = Capacity();
     if (capacity == 0) return OutOfMemory(kHugePageBytes, "raise ulimit -f and ulimit -v");
-    const int fd = memfd_create("hcclx-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0) return SystemError("creating device memory");
-    absl::Cleanup close_fd = [&] { close(fd); };
+    Fd file = Fd::Open([] { return memfd_create("hcclx-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+    if (!file) return SystemError("creating device memory");
+    const int fd = file.get();
     if (ftruncate(fd, static_cast<off_t>(capacity)) != 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
       return SystemError("sizing device memory");
@@ -140,8 +172,8 @@ class Arena {
       munmap(base, capacity);
       return mapped;
     }
-    std::move(close_fd).Cancel();
-    fd_ = fd;
+    AddDeviceAddresses(base, capacity);
+    file_ = std::move(file);
     capacity_ = capacity;
     next_colour_ =
         static_cast<uint64_t>(getpid());  // Peers read each other's buffers side by side.
@@ -159,15 +191,15 @@ class Arena {
   absl::StatusOr<Block> NewBlock(uint64_t bytes, bool aligned, std::unique_lock<std::mutex>& lock) {
     const bool huge = aligned || bytes >= kHugePageBytes;
     const uint64_t colour = huge && !aligned ? next_colour_++ % kColours * kColourStride : 0;
-    const uint64_t small_alignment = bytes >= kAliasBytes / 2 ? kAliasBytes : kGranule;
+    const uint64_t unit = bytes >= kSmallestWithOwnPages ? kAliasBytes : kGranule;
     const std::optional<Extent> extent =
-        free_.Take(colour + bytes, huge ? kHugePageBytes : small_alignment);
+        free_.Take(RoundUp(colour + bytes, unit), huge ? kHugePageBytes : unit);
     if (!extent)
       return OutOfMemory(bytes, absl::StrCat("no room among this process's ", capacity_));
     lock.unlock();
     absl::Status committed = Commit(*extent);
     lock.lock();
-    if (committed.ok()) return Block{*extent, colour, aligned};
+    if (committed.ok()) return Block{*extent, colour, bytes, aligned};
     Release(*extent);
     return committed;
   }
@@ -203,7 +235,7 @@ class Arena {
 
   // Returns errno, or zero.
   int Fallocate(int mode, Extent extent) const {
-    while (fallocate(fd_, mode, static_cast<off_t>(extent.begin),
+    while (fallocate(file_.get(), mode, static_cast<off_t>(extent.begin),
                      static_cast<off_t>(extent.size())) != 0) {
       if (errno != EINTR) return errno;
     }
@@ -211,13 +243,25 @@ class Arena {
   }
 
   void EvictOldest() {
-    cache_bytes_ -= cache_.front().bytes();
+    cache_bytes_ -= cache_.front().bytes;
     Release(cache_.front().extent);
     cache_.erase(cache_.begin());
   }
 
-  // Gives the kernel those of the extent's pages that no other block shares.
+  // A peer may yet write to the file under a detached page, so that is left out.
   void Release(Extent extent) {
+    for (auto page = detached_.lower_bound(extent.begin);
+         page != detached_.end() && *page < extent.end; ++page) {
+      ReleaseShared({extent.begin, *page});
+      madvise(base_.load() + *page, PageBytes(), MADV_DONTNEED);
+      extent.begin = *page + PageBytes();
+    }
+    ReleaseShared(extent);
+  }
+
+  // Gives the kernel those of the extent's pages that no other block shares.
+  void ReleaseShared(Extent extent) {
+    if (extent.size() == 0) return;
     const Extent free = free_.Give(extent);
     const uint64_t page = PageBytes();
     const Extent hole{std::max(RoundDown(extent.begin, page), RoundUp(free.begin, page)),
@@ -228,10 +272,12 @@ class Arena {
   // Fixed once `base_` is set.
   std::atomic<std::byte*> base_{nullptr};
   uint64_t capacity_ = 0;
-  int fd_ = -1;
+  Fd file_;
 
   std::atomic<uint64_t> unchecked_{0};
-  std::mutex mutex_;
+  std::atomic<bool> any_detached_{false};
+  mutable std::mutex mutex_;
+  std::set<uint64_t> detached_;  // The offsets of pages.
   FreeSpace free_;
   std::unordered_map<void*, Block> live_;
   std::vector<Block> cache_;  // Freed but still backed, oldest first.
@@ -241,12 +287,31 @@ class Arena {
 
 }  // namespace
 
-absl::StatusOr<int> ArenaFd() { return ProcessWide<Arena>().Fd(); }
+absl::StatusOr<int> ArenaFd() { return ProcessWide<Arena>().File(); }
 
 std::optional<uint64_t> ArenaOffsetOf(const void* data, size_t bytes) {
   if (const auto offset = ProcessWide<Arena>().OffsetOf(data, bytes)) return offset;
   return MappedOffsetOf(data, bytes);
 }
+
+std::optional<uint64_t> ArenaWritableOffsetOf(std::span<const std::byte> part,
+                                              std::span<const std::byte> output) {
+  const std::optional<uint64_t> offset = ProcessWide<Arena>().OffsetOf(part.data(), part.size());
+  if (!offset) return std::nullopt;
+  const Extent pages = PagesUnder(*offset, part.size());
+  const uint64_t begin = *offset - (part.data() - output.data());
+  const bool starts_inside = pages.begin >= begin;
+  const bool ends_inside = pages.end <= begin + output.size();
+  if (starts_inside && ends_inside) return offset;
+  const std::span<const std::byte> block = AllocationAround(output.data());
+  const bool own_pages =
+      block.size() >= kSmallestWithOwnPages && PageBytes() == kAliasBytes &&
+      (starts_inside || output.data() == block.data()) &&
+      (ends_inside || output.data() + output.size() == block.data() + block.size());
+  return own_pages ? offset : std::nullopt;
+}
+
+absl::Status ArenaDetach(std::span<std::byte> part) { return ProcessWide<Arena>().Detach(part); }
 
 absl::StatusOr<void*> ArenaAllocate(size_t bytes) {
   return ProcessWide<Arena>().Allocate(bytes, /*aligned=*/false);

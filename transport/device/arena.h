@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "base/status.h"
 
@@ -15,6 +16,15 @@ absl::StatusOr<int> ArenaFd();
 // Where [data, data + bytes) lies in that file, if all of it does. Takes no lock for memory from
 // aclrtMalloc, nor for foreign memory while no virtual-memory mapping exists.
 std::optional<uint64_t> ArenaOffsetOf(const void* data, size_t bytes);
+
+// The same for a part of `output` that a peer is to write. That needs pages on which the program
+// has nothing but that output, so that ArenaDetach can take them away.
+std::optional<uint64_t> ArenaWritableOffsetOf(std::span<const std::byte> part,
+                                              std::span<const std::byte> output);
+
+// Moves the pages under such a part to private memory at the same addresses, where no peer's write
+// lands. They are never shared or allocated again.
+absl::Status ArenaDetach(std::span<std::byte> part);
 
 inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 

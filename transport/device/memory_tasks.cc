@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "transport/device/arena.h"
+#include "transport/device/allocations.h"
 #include "transport/device/gpu.h"
 
 namespace hcclx {
@@ -18,7 +18,8 @@ class CopyTask : public Task {
       : gpu_(gpu),
         to_(static_cast<std::byte*>(to)),
         from_(static_cast<const std::byte*>(from)),
-        left_(bytes) {}
+        left_(bytes),
+        buffers_{RetainBuffer(to, bytes), RetainBuffer(from, bytes)} {}
 
   Progress Poll(absl::Status& error) override {
     const size_t piece = std::min(left_, BytesPerPoll(gpu_));
@@ -39,12 +40,17 @@ class CopyTask : public Task {
   std::byte* to_;
   const std::byte* from_;
   size_t left_;
+  const std::array<BufferRef, 2> buffers_;
 };
 
 class FillTask : public Task {
  public:
   FillTask(Gpu* gpu, void* to, uint8_t value, size_t bytes)
-      : gpu_(gpu), to_(static_cast<std::byte*>(to)), left_(bytes), value_(value) {}
+      : gpu_(gpu),
+        to_(static_cast<std::byte*>(to)),
+        left_(bytes),
+        value_(value),
+        buffer_(RetainBuffer(to, bytes)) {}
 
   Progress Poll(absl::Status& error) override {
     const size_t piece = std::min(left_, BytesPerPoll(gpu_));
@@ -59,10 +65,11 @@ class FillTask : public Task {
   std::byte* to_;
   size_t left_;
   uint8_t value_;
+  const BufferRef buffer_;
 };
 
-bool IsPinned(const Stream& stream, const void* data, size_t bytes) {
-  return ArenaOffsetOf(data, bytes) || (stream.gpu() != nullptr && stream.gpu()->Knows(data));
+bool IsPinned(const Stream& stream, const void* data) {
+  return !AllocationAround(data).empty() || (stream.gpu() != nullptr && stream.gpu()->Knows(data));
 }
 
 absl::Status Finish(Stream& stream, uint64_t position) {
@@ -75,14 +82,14 @@ absl::Status Finish(Stream& stream, uint64_t position) {
 absl::Status EnqueueCopy(Stream& stream, void* to, const void* from, size_t bytes) {
   HCCLX_ASSIGN_OR_RETURN(const uint64_t position,
                          stream.Enqueue<CopyTask>(stream.gpu(), to, from, bytes));
-  const bool pinned = IsPinned(stream, to, bytes) && IsPinned(stream, from, bytes);
+  const bool pinned = IsPinned(stream, to) && IsPinned(stream, from);
   return pinned ? absl::OkStatus() : Finish(stream, position);
 }
 
 absl::Status EnqueueFill(Stream& stream, void* to, uint8_t value, size_t bytes) {
   HCCLX_ASSIGN_OR_RETURN(const uint64_t position,
                          stream.Enqueue<FillTask>(stream.gpu(), to, value, bytes));
-  return IsPinned(stream, to, bytes) ? absl::OkStatus() : Finish(stream, position);
+  return IsPinned(stream, to) ? absl::OkStatus() : Finish(stream, position);
 }
 
 }  // namespace hcclx

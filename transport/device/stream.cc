@@ -102,15 +102,15 @@ uint64_t Stream::Publish(std::unique_lock<SpinLock>& lock) {
 
   if (FedStreams& fed = PerThread<FedStreams>(); fed.latest != this) [[unlikely]]
     fed.Add(*this);
-  if (!wake) return position;
-  try {
-    WakeWorker();
-  } catch (const std::system_error&) {
-    // The task is queued, and runs when it is waited for. The next one tries for a thread again.
-    lock.lock();
-    parked_ = true;
-  }
+  if (wake) WakeWorker();
   return position;
+}
+
+void Stream::VisitWaiting(size_t most, const Task::Visitor& visit) const {
+  const Node* node = last_done_.load()->next.load();
+  for (; most > 0 && (node = node->next.load(std::memory_order_acquire)) != nullptr; --most) {
+    node->task->Visit(visit);
+  }
 }
 
 Progress Stream::Drive(bool on_worker) {
@@ -123,7 +123,7 @@ Progress Stream::Drive(bool on_worker) {
     return Progress::kDone;
   }
   if (!on_worker && node->task->NeedsWorker()) [[unlikely]] {
-    WakeWorker();
+    TryWakeWorker();
     return Progress::kBlocked;
   }
   const Progress progress = Poll(*node->task);
@@ -196,15 +196,24 @@ bool Stream::KeepWaiting(uint64_t position, Deadline deadline) {
   }
 }
 
-void Stream::WakeWorker() {
-  {
+// A stream without a worker could leave peers waiting with no word, so it fails instead.
+bool Stream::TryWakeWorker() {
+  try {
     const std::lock_guard lock(mutex_);
-    if (closed_ || polled_) return;
+    if (closed_ || polled_) return true;
     woken_ = true;
     if (!worker_.joinable()) worker_ = StartThread("hcclx-stream", [this] { Work(); });
+  } catch (const std::system_error& error) {
+    Stop(Error(HCCL_E_SYSCALL, error.what()));
+    return false;
   }
   wake_.notify_one();
   woken_at_.store(Clock::now(), std::memory_order_relaxed);
+  return true;
+}
+
+void Stream::WakeWorker() {
+  if (!TryWakeWorker()) Drop();
 }
 
 void Stream::Work() {

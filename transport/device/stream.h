@@ -33,6 +33,10 @@ class Task {
 
   // True for user code, which may block and so runs on the worker alone.
   virtual bool NeedsWorker() const { return false; }
+
+  // A task that wraps others shows those instead of itself.
+  using Visitor = std::function<void(const Task&)>;
+  virtual void Visit(const Visitor& visit) const { visit(*this); }
 };
 
 class Stream : public std::enable_shared_from_this<Stream> {
@@ -95,6 +99,9 @@ class Stream : public std::enable_shared_from_this<Stream> {
     if (reached && !eager_.load(std::memory_order_relaxed)) return true;
     return Attend(position, deadline);
   }
+
+  // Shows up to `most` of the tasks behind the first. Only that one may call it, from its Poll.
+  void VisitWaiting(size_t most, const Task::Visitor& visit) const;
 
   // Returns and clears the first failure since the last call.
   absl::Status TakeError() {
@@ -162,6 +169,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   absl::Status TakeFailure();
   bool Attend(uint64_t position, Deadline deadline);
   bool KeepWaiting(uint64_t position, Deadline deadline);
+  bool TryWakeWorker();
   void WakeWorker();
   void Work();
   void RunUnattended();

@@ -9,6 +9,7 @@
 
 #include "base/handle_table.h"
 #include "base/lifetime.h"
+#include "transport/device/allocations.h"
 #include "transport/device/arena.h"
 #include "transport/device/free_space.h"
 
@@ -89,6 +90,7 @@ absl::Status MapFile(void* address, size_t bytes, int fd, uint64_t offset) {
   }
   // A core dump would fill every hole of the file.
   madvise(address, bytes, MADV_DONTDUMP);
+  madvise(address, bytes, MADV_DONTFORK);
   return absl::OkStatus();
 }
 
@@ -98,6 +100,7 @@ absl::StatusOr<void*> ReserveRange(size_t bytes, void* wanted) {
   AddressSpace& space = ProcessWide<AddressSpace>();
   const std::lock_guard lock(space.mutex);
   space.ranges.emplace(Number(address), bytes);
+  AddDeviceAddresses(address, bytes);
   return address;
 }
 
@@ -112,6 +115,7 @@ absl::Status ReleaseRange(void* address) {
     return AclError(ACL_ERROR_RT_PARAM_INVALID,
                     "the range still has memory mapped; call aclrtUnmapMem first");
   }
+  RemoveDeviceAddresses(address);
   munmap(address, range->second);
   space.ranges.erase(range);
   return absl::OkStatus();
@@ -148,16 +152,15 @@ absl::Status MapPhysical(void* address, size_t bytes, aclrtDrvMemHandle handle) 
   HCCLX_RETURN_IF_ERROR(MapFile(address, physical->bytes, fd, physical->offset));
   space.mappings.emplace(begin, physical);
   space.any_mapped = true;
+  AddAllocation(address, physical->bytes, AllocationKind::kMapping, [] {});
   return absl::OkStatus();
 }
 
 absl::Status UnmapPhysical(void* address) {
   AddressSpace& space = ProcessWide<AddressSpace>();
   const std::lock_guard lock(space.mutex);
+  HCCLX_RETURN_IF_ERROR(RemoveAllocation(address, AllocationKind::kMapping));
   const auto mapping = space.mappings.find(Number(address));
-  if (mapping == space.mappings.end()) {
-    return AclError(ACL_ERROR_RT_PARAM_INVALID, "the address is not the start of a mapping");
-  }
   if (mmap(address, mapping->second->bytes, PROT_NONE, kReservation | MAP_FIXED, -1, 0) ==
       MAP_FAILED) {
     return SystemError("unmapping device memory");

@@ -1,10 +1,13 @@
 #include "transport/dma/dma_transport.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 
 #include "base/copy.h"
 #include "transport/device/arena.h"
+#include "transport/device/free_space.h"
 #include "transport/dma/gpu_dma_link.h"
 #include "transport/dma/ring_link.h"
 
@@ -72,7 +75,7 @@ class DmaLink final : public RingLink {
     return cell->payload == Payload::kInline || Locate(*cell, expected, into) ? &message_ : nullptr;
   }
 
-  bool Release(bool replied) override {
+  void Release(bool replied) override {
     if (replied && borrowed_slot_ != kNoSlot) {
       std::atomic<uint32_t>& replies = mine_->replies[borrowed_slot_];
       replies.store(replies.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
@@ -81,7 +84,7 @@ class DmaLink final : public RingLink {
       ++slots_[cell.slot].replies_read;
     }
     fetch_.to = nullptr;
-    return ReleaseCell();
+    ReleaseCell();
   }
 
   bool Settle(uint64_t mark) override {
@@ -89,6 +92,20 @@ class DmaLink final : public RingLink {
       RunErrand();
     }
     return Released(mark);
+  }
+
+  // A thread cannot be stopped apart from its process, and uses our addresses rather than the file.
+  bool DetachPeer() override {
+    if (handshake_.peer_arena() == nullptr) return false;
+    // The peer is in the middle of one access: to reply to its oldest message, or for an errand.
+    const uint64_t released = theirs_->released.load();
+    const auto& [number, reply] = replies_[released % kCells];
+    absl::Status status;
+    if (number == released + 1) status.Update(ArenaDetach(reply));
+    if (mine_->errand.state() == Errand::State::kClaimed && fetch_.shared) {
+      status.Update(ArenaDetach({fetch_.to + fetch_.begin, fetch_.to + fetch_.end}));
+    }
+    return detached_ = status.ok() || handshake_.PeerHasExited();
   }
 
  private:
@@ -102,7 +119,9 @@ class DmaLink final : public RingLink {
   // The copying of the oldest message, where that is the link's work.
   struct Fetch {
     std::byte* to = nullptr;  // Null before it starts.
-    size_t errand_from = 0;   // The sender has been asked for the rest.
+    uint32_t begin = 0;       // The sender has been asked for this part.
+    uint32_t end = 0;
+    bool shared = false;  // `to` is the program's memory, and the sender may write it.
     bool unreadable = false;
   };
 
@@ -118,11 +137,10 @@ class DmaLink final : public RingLink {
   [[gnu::noinline]] bool SendLong(Cell& cell, const Signature& signature,
                                   std::span<const std::byte> data, Loan loan) {
     const size_t bytes = data.size();
-    // The kernel is slow to read another core's cache and main memory alike. It beats staging only
-    // where the sender writes a payload that fits in the cache.
+    // The kernel is slow to read main memory, so it beats staging only for a payload in the cache.
     const bool by_kernel = loan.copier != Copier::kReceiver && loan.stores == Stores::kCached &&
                            bytes >= kSmallestPrivateLoan;
-    const uint64_t lent = loan.data ? PlaceOf(data.data(), bytes, by_kernel) : kNowhere;
+    const uint64_t lent = loan.data ? ReadablePlaceOf(data, by_kernel) : kNowhere;
     if (lent == kNowhere) {
       std::byte* slot = FreeSlot(bytes);
       if (slot == nullptr) return false;
@@ -134,7 +152,8 @@ class DmaLink final : public RingLink {
     }
     uint64_t reply = kNowhere;
     if (loan.reply != nullptr) {
-      reply = PlaceOf(loan.reply, bytes, /*by_kernel=*/false);
+      reply = WritablePlaceOf({loan.reply, bytes}, loan.output);
+      if (reply != kNowhere) replies_[sent_ % kCells] = {sent_ + 1, {loan.reply, bytes}};
       if (lent == kNowhere && reply == kNowhere) {
         reply = kSameSlot;
         slots_[next_slot_].invited = true;
@@ -152,10 +171,10 @@ class DmaLink final : public RingLink {
       return;
     }
     const Cell& cell = mine_->cells[order->cell];
-    const auto data = std::span(lent_[order->cell], cell.bytes).subspan(order->offset);
+    const auto data = std::span(lent_[order->cell] + order->begin, order->end - order->begin);
     if (order->place != kInMyInbox) {
       return theirs_->errand.Finish(
-          WritePeer(order->place + order->offset, data, cell.places.stores));
+          WritePeer(order->place + order->begin, data, cell.places.stores));
     }
     kernel_.GiveUp();
     Stage(SlotAt(1 - side_, kInbox), data.data(), data.size());
@@ -212,11 +231,18 @@ class DmaLink final : public RingLink {
   // ---- The two ends' own memory
 
   // A thread can reach any of our memory, and a process what lies in our arena.
-  uint64_t PlaceOf(const std::byte* data, size_t bytes, bool by_kernel) const {
-    const auto address = reinterpret_cast<uintptr_t>(data);
+  uint64_t ReadablePlaceOf(std::span<const std::byte> data, bool by_kernel) const {
+    const auto address = reinterpret_cast<uintptr_t>(data.data());
     if (handshake_.peer_arena() == nullptr) return address;
     by_kernel = by_kernel && kernel_.usable() && address < kPrivate;
-    return ArenaOffsetOf(data, bytes).value_or(by_kernel ? kPrivate + address : kNowhere);
+    return ArenaOffsetOf(data.data(), data.size())
+        .value_or(by_kernel ? kPrivate + address : kNowhere);
+  }
+
+  uint64_t WritablePlaceOf(std::span<const std::byte> part,
+                           std::span<const std::byte> output) const {
+    if (handshake_.peer_arena() == nullptr) return reinterpret_cast<uintptr_t>(part.data());
+    return ArenaWritableOffsetOf(part, output).value_or(kNowhere);
   }
 
   std::byte* AddressOf(uint64_t place, size_t bytes) {
@@ -242,10 +268,9 @@ class DmaLink final : public RingLink {
 
   bool WritePeer(uint64_t place, std::span<const std::byte> data, Stores stores) {
     if (!Borrow()) return false;
-    std::byte* to = IsPrivate(place) ? nullptr : AddressOf(place, data.size());
+    std::byte* to = AddressOf(place, data.size());
     if (to != nullptr) Copy(to, data.data(), data.size(), stores);
-    const bool written = IsPrivate(place) ? kernel_.Write(place - kPrivate, data) : to != nullptr;
-    return EndBorrowing() && written;
+    return EndBorrowing() && to != nullptr;
   }
 
   // ---- Receiving
@@ -291,44 +316,54 @@ class DmaLink final : public RingLink {
   // Does nothing if the caller can as well read the loan where it lies. `to` may be null.
   void StartFetch(const Cell& cell, std::byte* to) {
     const auto [lent, reply, copier, stores] = cell.places;
-    const bool by_kernel = stores == Stores::kCached && cell.bytes >= kSmallestPrivateLoan;
-    const uint64_t place = to == nullptr || copier == Copier::kReceiver
-                               ? kNowhere
-                               : PlaceOf(to, cell.bytes, by_kernel);
-    if (place == kNowhere && !IsPrivate(lent)) return;
-    fetch_ = {to != nullptr ? to : BackedSlot(kInbox, cell.bytes), cell.bytes};
-    if (fetch_.to == nullptr) return;
-    if (place != kNowhere) {
-      PostErrand(cell, copier == Copier::kBoth ? cell.bytes / 2 / kPage * kPage : 0, place);
+    // The sender writes whole pages only, which can be taken away from it.
+    const auto address = reinterpret_cast<uintptr_t>(to);
+    const uint64_t own_share = copier == Copier::kBoth ? cell.bytes / 2 : 0;
+    const uint64_t begin = RoundUp(address + own_share, page_bytes_) - address;
+    const uint64_t end =
+        cell.bytes - std::min<uint64_t>((address + cell.bytes) % page_bytes_, cell.bytes);
+    uint64_t place = kNowhere;
+    if (to != nullptr && copier != Copier::kReceiver && begin < end) {
+      place = WritablePlaceOf({to + begin, to + end}, {to, cell.bytes});
     }
-    fetch_.unreadable = !ReadPeer(lent, {fetch_.to, fetch_.errand_from}, stores);
+    if (place == kNowhere && !IsPrivate(lent)) return;
+    fetch_ = {.to = to != nullptr ? to : BackedSlot(kInbox, cell.bytes),
+              .shared = place != kNowhere};
+    if (fetch_.to == nullptr) return;
+    if (fetch_.shared) PostErrand(cell, begin, end, place - begin);
+    ReadPart(cell, 0, fetch_.begin);
+    ReadPart(cell, fetch_.end, cell.bytes);
   }
 
-  void PostErrand(const Cell& cell, uint32_t offset, uint64_t place) {
-    fetch_.errand_from = offset;
-    mine_->errand.Post({static_cast<uint32_t>(&cell - theirs_->cells.data()), offset, place});
+  void ReadPart(const Cell& cell, size_t begin, size_t end) {
+    if (!ReadPeer(cell.places.data + begin, {fetch_.to + begin, end - begin}, cell.places.stores)) {
+      fetch_.unreadable = true;
+    }
+  }
+
+  void PostErrand(const Cell& cell, uint32_t begin, uint32_t end, uint64_t place) {
+    fetch_.begin = begin;
+    fetch_.end = end;
+    mine_->errand.Post({static_cast<uint32_t>(&cell - theirs_->cells.data()), begin, end, place});
   }
 
   // True once the whole message is at `fetch_.to`, or its sender has taken it back.
   bool Fetched(const Cell& cell) {
-    if (const size_t from = fetch_.errand_from; from < cell.bytes) {
+    if (fetch_.begin < fetch_.end) {
       if (errands_until_ != 0) RunErrand();
       // A sender that has not begun its half by now is busy with something else.
-      if (from > 0 || theirs_->aborted.load()) mine_->errand.WithdrawIfUnclaimed();
+      const bool optional = fetch_.shared && cell.places.copier == Copier::kBoth;
+      if (optional || theirs_->aborted.load()) mine_->errand.WithdrawIfUnclaimed();
       const Errand::State state = mine_->errand.state();
       if (state == Errand::State::kPosted || state == Errand::State::kClaimed) return false;
-      fetch_.errand_from = cell.bytes;
-      if (state == Errand::State::kUndone &&
-          !ReadPeer(cell.places.data + from, {fetch_.to + from, cell.bytes - from},
-                    cell.places.stores)) {
-        fetch_.unreadable = true;
-      }
+      if (state == Errand::State::kUndone) ReadPart(cell, fetch_.begin, fetch_.end);
+      fetch_.begin = fetch_.end;
     }
     if (!fetch_.unreadable) return true;
     // The kernel has refused, but the sender can always copy into shared memory.
     if (std::byte* inbox = BackedSlot(kInbox, cell.bytes); !failed()) {
       fetch_ = {inbox};
-      PostErrand(cell, 0, kInMyInbox);
+      PostErrand(cell, 0, cell.bytes, kInMyInbox);
     }
     return false;
   }
@@ -339,9 +374,12 @@ class DmaLink final : public RingLink {
   uint8_t borrowed_slot_ = kNoSlot;  // The peer's slot that the latest reply belongs in.
   std::array<Slot, kInbox + 1> slots_;
   std::array<const std::byte*, kCells> lent_ = {};
+  std::array<std::pair<uint64_t, std::span<std::byte>>, kCells>
+      replies_;  // With their messages' numbers.
   KernelCopier kernel_;
   std::span<std::byte> peer_memory_;
   const size_t slot_bytes_;
+  const size_t page_bytes_ = getpagesize();
   const uint64_t process_;
 };
 

@@ -1,4 +1,4 @@
-// A receiver's request that the sender copy the end of a lent message for it.
+// A receiver's request that the sender copy part of a lent message for it.
 #pragma once
 
 #include <atomic>
@@ -10,9 +10,10 @@ namespace hcclx {
 class Errand {
  public:
   struct Order {
-    uint32_t cell;    // The message's.
-    uint32_t offset;  // From here to the end of the message.
-    uint64_t place;   // Where the whole message belongs.
+    uint32_t cell;   // The message's.
+    uint32_t begin;  // The part to copy.
+    uint32_t end;
+    uint64_t place;  // Where the whole message belongs.
   };
   enum class State : uint8_t { kUndone, kPosted, kClaimed, kDone };
 

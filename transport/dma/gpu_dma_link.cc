@@ -19,7 +19,9 @@ class GpuDmaLink final : public RingLink {
     if (!NextCellIsFree()) return false;
     Places places;
     if (!data.empty()) {
-      if (loan.reply != nullptr) places.reply = PlaceOf(loan.reply, data.size());
+      // A GPU's memory cannot be taken back from a process that has stopped while writing it.
+      if (loan.reply != nullptr && handshake_.peer_arena() == nullptr)
+        places.reply = PlaceOf(loan.reply, data.size());
       if (loan.data) places.data = PlaceOf(data.data(), data.size());
       if (places.data.id == 0) {
         std::byte* slot = Reserve(data.size());
@@ -60,15 +62,18 @@ class GpuDmaLink final : public RingLink {
     return failed() ? nullptr : &message_;
   }
 
-  bool Release(bool /*replied*/) override {
+  void Release(bool /*replied*/) override {
     open_data_ = open_reply_ = nullptr;
-    return ReleaseCell();
+    ReleaseCell();
   }
 
   bool Abort() override {
     open_data_ = open_reply_ = nullptr;
     return RingLink::Abort();
   }
+
+  // Another process only reads, from blocks that last while it has them open.
+  bool DetachPeer() override { return detached_ = handshake_.peer_arena() != nullptr; }
 
  private:
   // A cell's contents.

@@ -1,4 +1,5 @@
-// Reaches memory that a peer process does not share, by process_vm_readv and process_vm_writev.
+// Reads memory that a peer process does not share, by process_vm_readv. Nothing writes that way: a
+// write by a stopped process could land after its call has failed.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +20,7 @@ class KernelCopier {
  public:
   KernelCopier() = default;
   // A pid of zero can never be reached. The peer fills its passport in before it lends anything.
-  KernelCopier(int pid, const Passport& passport);
+  KernelCopier(int pid, const Passport& passport) : pid_(pid), passport_(&passport) {}
 
   // Until a copy has failed. Many systems forbid them all, and some kinds of memory refuse them.
   bool usable() const { return pid_ != 0; }
@@ -27,11 +28,9 @@ class KernelCopier {
 
   // After a failure, any part may have been copied.
   bool Read(uint64_t address, std::span<std::byte> into);
-  bool Write(uint64_t address, std::span<const std::byte> data);
 
  private:
-  template <typename Call>
-  bool Move(Call call, uint64_t address, const void* own, size_t bytes);
+  bool Move(uint64_t address, void* to, size_t bytes);
   bool ConfirmPeer();
 
   int pid_ = 0;

@@ -15,7 +15,7 @@ namespace hcclx {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kSmallestPrefix = 256 << 20;
+constexpr size_t kSmallestPrefix = 4 << 20;
 
 struct PeerArenas {
   std::mutex mutex;

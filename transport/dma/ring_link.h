@@ -34,15 +34,20 @@ class RingLink : public Link {
     return false;
   }
 
+  bool EndBorrowing() final {
+    // The exchange keeps the reads of the loan ahead of the look at the flag.
+    mine_->borrowing.exchange(false);
+    return !theirs_->aborted.load();
+  }
+
   uint64_t Mark() const final { return last_loan_; }
   bool Settle(uint64_t mark) override { return Released(mark); }
   bool queues() const final { return false; }
 
   bool Abort() override {
     if (mine_ == nullptr) return true;
-    mine_->borrowing.store(false);
     mine_->aborted.store(true);
-    return !theirs_->borrowing.load() || handshake_.PeerHasExited();
+    return !theirs_->borrowing.load() || detached_;
   }
 
  protected:
@@ -139,27 +144,18 @@ class RingLink : public Link {
     return &cell;
   }
 
-  // False if the peer has taken its memory back meanwhile.
-  bool EndBorrowing() {
-    // The exchange keeps the reads of the loan ahead of the look at the flag.
-    mine_->borrowing.exchange(false);
-    return !theirs_->aborted.load();
-  }
-
-  // Ends the use of `message_`. False if it was on loan, and the peer took it back meanwhile.
-  bool ReleaseCell() {
-    const bool intact = !message_.on_loan || EndBorrowing();
+  void ReleaseCell() {
     Count(traffic_.wire_received, sizeof(Cell) + message_.bytes);
     mine_->released.store(++received_, std::memory_order_release);
     if (received_ % (kCells / 2) == 0)
       mine_->roughly_released.store(received_, std::memory_order_release);
-    return intact;
   }
 
   Side* mine_ = nullptr;
   const Side* theirs_ = nullptr;
   uint64_t sent_ = 0;
   uint64_t last_loan_ = 0;
+  bool detached_ = false;
   Message message_;
   const size_t side_;
   Handshake handshake_;

@@ -98,12 +98,11 @@ class TcpLink final : public Link {
     return &message_;
   }
 
-  bool Release(bool /*replied*/) override {
+  void Release(bool /*replied*/) override {
     // What was read ahead moves to the front, which keeps every payload aligned.
     std::memmove(inbox_.data(), inbox_.data() + used_, buffered_ - used_);
     buffered_ -= used_;
     payload_ = nullptr;
-    return true;
   }
 
   uint64_t Mark() const override { return committed_; }

@@ -1,7 +1,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -321,6 +323,55 @@ TEST(Selector, BetweenFarServersTakesOneHopOrSendsTheMinimum) {
   EXPECT_EQ(select(8, 100e-6), kTreeDoubling);
   EXPECT_EQ(select(8, 4e-3), kTree);
   EXPECT_EQ(select(64 << 10, 4e-3), kMeshMesh);
+}
+
+// The sum that an event computes, such as "((0 1) (2 3))".
+std::string SumOf(const Trace& trace, uint32_t event) {
+  std::vector<std::string> terms;
+  for (const Trace::Port& source : trace.SourcesOf(event)) {
+    terms.push_back(source.other == Trace::kNone ? absl::StrCat(trace.events[event].rank)
+                                                 : SumOf(trace, source.other));
+  }
+  return terms.size() == 1 ? terms[0] : absl::StrCat("(", absl::StrJoin(terms, " "), ")");
+}
+
+// What ends up in rank 0's chunks of an allreduce.
+std::set<std::string> SumsOf(Algorithm algorithm, const Topology& topology) {
+  const auto schedule_of = [&](uint32_t rank) {
+    return BuildSchedule(kAllReduce, algorithm, topology, rank, 0);
+  };
+  const Trace trace = RunOnPaper(topology.size(), schedule_of, kSlotDepth).value();
+  std::map<uint32_t, std::string> by_chunk;
+  for (uint32_t event = 0; event < trace.first_event[1]; ++event) {
+    for (const Trace::Port& to : trace.DestinationsOf(event)) {
+      if (to.operand.space == Space::kOutput) by_chunk[to.operand.index] = SumOf(trace, event);
+    }
+  }
+  std::set<std::string> sums;
+  for (const auto& [chunk, sum] : by_chunk) sums.insert(sum);
+  return sums;
+}
+
+TEST(Selector, NeitherRoundTripsNorIgnoredCoresChangeTheOrderOfASum) {
+  int other_algorithms = 0;
+  for (const auto& [ranks, servers] : {std::pair(8, 1), {8, 4}, {7, 3}, {5, 5}, {16, 8}}) {
+    const Topology topology = Topology::Even(ranks, servers);
+    for (uint64_t bytes = 8; bytes < 64 << 20; bytes *= 3) {
+      const Request request = {.bytes = bytes, .inexact = true, .ignore_cores = true};
+      const Algorithm nominal = Select(request, topology, {});
+      for (const auto& [round_trip, ranks_per_core] :
+           {std::pair(550e-6, 1.0), {4e-3, 1}, {0, 8}, {4e-3, 4}}) {
+        const Algorithm chosen =
+            Select(request, topology,
+                   {.outside = NetworkModelFor(round_trip), .ranks_per_core = ranks_per_core});
+        if (chosen == nominal) continue;
+        ++other_algorithms;
+        EXPECT_EQ(SumsOf(chosen, topology), SumsOf(nominal, topology))
+            << ranks << " ranks on " << servers << " servers, " << bytes << " bytes";
+      }
+    }
+  }
+  EXPECT_GT(other_algorithms, 0) << "measurements should still choose among equal orders";
 }
 
 TEST(Tiles, FitTheBufferSizeAndGrowWithDistance) {

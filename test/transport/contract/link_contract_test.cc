@@ -117,17 +117,19 @@ TEST_P(LinkContract, WhatIsLentMayChangeOnceSettled) {
 TEST_P(LinkContract, AReplyReachesItsPlace) {
   for (const size_t bytes : kSizes) {
     const std::span<std::byte> place = DeviceMemory(Payload(9, kSlotBytes));
-    ASSERT_TRUE(a_->Send(SignatureOf(0), Payload(0, bytes), {.reply = place.data()}));
+    ASSERT_TRUE(
+        a_->Send(SignatureOf(0), Payload(0, bytes), {.reply = place.data(), .output = place}));
     const Message& question = Await(*a_, *b_);
     ASSERT_TRUE(Same(question.data, Payload(0, bytes)));
     std::byte* reply = question.reply;
-    const bool pinned = GetParam().gpu != nullptr && !SharesMemory();
-    EXPECT_TRUE(reply != nullptr || bytes < kSlotBytes || pinned);
+    const bool own_gpu_memory =
+        GetParam().gpu != nullptr && !(SharesMemory() && GetParam().one_process);
+    EXPECT_TRUE(reply != nullptr || bytes < kSlotBytes || own_gpu_memory);
     std::byte* slot = b_->Reserve(reply == nullptr ? bytes : 0);
     ASSERT_NE(slot, nullptr);
     ASSERT_TRUE(reply == nullptr || b_->Borrow());
     std::memcpy(reply == nullptr ? slot : reply, Payload(1, bytes).data(), bytes);
-    ASSERT_TRUE(b_->Release(reply != nullptr));
+    b_->Release(reply != nullptr);
     b_->Commit(SignatureOf(0), bytes, reply != nullptr);
 
     const Message& answer = Await(*b_, *a_);
@@ -135,7 +137,7 @@ TEST_P(LinkContract, AReplyReachesItsPlace) {
     ASSERT_EQ(answer.data == nullptr, reply != nullptr && SharesMemory());
     EXPECT_TRUE(Same(answer.data == nullptr ? place.data() : answer.data, Payload(1, bytes)));
     EXPECT_TRUE(Same(place.data() + bytes, Payload(9, kSlotBytes).subspan(bytes)));
-    EXPECT_TRUE(a_->Release(/*replied=*/false));
+    a_->Release(/*replied=*/false);
   }
 }
 
@@ -145,7 +147,7 @@ TEST_P(LinkContract, AReplyForForeignMemorySurvivesLaterMessages) {
   std::byte* reply = Await(*a_, *b_).reply;
   std::byte* slot = b_->Reserve(reply == nullptr ? kSlotBytes : 0);
   std::memcpy(reply == nullptr ? slot : reply, Payload(1, kSlotBytes).data(), kSlotBytes);
-  ASSERT_TRUE(b_->Release(reply != nullptr));
+  b_->Release(reply != nullptr);
   b_->Commit(SignatureOf(0), kSlotBytes, reply != nullptr);
 
   uint64_t number = 1;
@@ -154,7 +156,7 @@ TEST_P(LinkContract, AReplyForForeignMemorySurvivesLaterMessages) {
   }
   const Message& answer = Await(*b_, *a_);
   EXPECT_TRUE(Same(answer.data == nullptr ? place.data() : answer.data, Payload(1, kSlotBytes)));
-  EXPECT_TRUE(a_->Release(/*replied=*/false));
+  a_->Release(/*replied=*/false);
   EXPECT_TRUE(TrySend(*a_, number, kSlotBytes));
 }
 
@@ -166,12 +168,12 @@ TEST_P(LinkContract, AReplyInASlotMayLandInTheReceiversMemory) {
     ASSERT_TRUE(a_->Send(SignatureOf(0), Payload(0, bytes), {.reply = place.data()}));
     std::byte* reply = Await(*a_, *b_).reply;
     std::ranges::copy(Payload(1, bytes), reply == nullptr ? b_->Reserve(bytes) : reply);
-    ASSERT_TRUE(b_->Release(reply != nullptr));
+    b_->Release(reply != nullptr);
     b_->Commit(SignatureOf(0), bytes, reply != nullptr);
     Await(*b_, *a_, place);
     const Message& answer = Await(*b_, *a_);
     EXPECT_TRUE(Same(answer.data == nullptr ? place.data() : answer.data, Payload(1, bytes)));
-    EXPECT_TRUE(a_->Release(/*replied=*/false));
+    a_->Release(/*replied=*/false);
   }
 }
 
@@ -203,7 +205,8 @@ TEST_P(LinkContract, AnAbortTakesLoansBack) {
   }
   ASSERT_TRUE(b_->Borrow());
   EXPECT_FALSE(a_->Abort());
-  EXPECT_FALSE(b_->Release(/*replied=*/false));
+  EXPECT_FALSE(b_->EndBorrowing());
+  b_->Release(/*replied=*/false);
   EXPECT_TRUE(a_->Abort());
   ASSERT_TRUE(Await(*a_, *b_).on_loan);
   EXPECT_FALSE(b_->Borrow());

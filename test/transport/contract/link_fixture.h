@@ -62,7 +62,8 @@ inline bool TryReceive(Link& link, uint64_t number, size_t bytes) {
   EXPECT_TRUE(!message->on_loan || link.Borrow());
   EXPECT_TRUE(message->bytes == bytes && Same(message->data, Payload(number, bytes)))
       << "message " << number << " of " << bytes << " bytes";
-  EXPECT_TRUE(link.Release(/*replied=*/false));
+  EXPECT_TRUE(link.EndBorrowing());
+  link.Release(/*replied=*/false);
   return true;
 }
 

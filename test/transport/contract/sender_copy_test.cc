@@ -15,7 +15,9 @@ std::span<const std::byte> Stale() { return Payload(999, kSlotBytes); }
 bool Take(Link& link, const Message& message, std::span<std::byte> into) {
   if (message.on_loan && !link.Borrow()) return false;
   Copy(into.data(), message.data, message.bytes, Stores::kCached);
-  return link.Release(/*replied=*/false);
+  const bool intact = link.EndBorrowing();
+  link.Release(/*replied=*/false);
+  return intact;
 }
 
 class SenderCopy : public LinkContract {
@@ -98,13 +100,63 @@ TEST_P(SenderCopy, AnUnexpectedMessageCanBeReadAndLandsNowhere) {
 
 TEST_P(SenderCopy, AReceiverThatHasAbortedIsNotWrittenTo) {
   if (!SharesMemory()) GTEST_SKIP() << "a peer cannot write through a socket";
-  const auto room = Memory(/*on_heap=*/true, Stale());
+  const auto room = DeviceMemory(Stale());
   ASSERT_TRUE(
       a_->Send(SignatureOf(0), DeviceMemory(Payload(0, kSlotBytes)), {true, Copier::kSender}));
   ASSERT_EQ(b_->Peek(SignatureOf(0), room), nullptr);
   EXPECT_TRUE(b_->Abort());
   EXPECT_FALSE(a_->Settle(a_->Mark()));
   EXPECT_TRUE(Same(room.data(), Stale()));
+}
+
+TEST_P(SenderCopy, APeerThatStoppedInAReplyCannotWriteOnceDetached) {
+  if (!SharesMemory() || GetParam().one_process)
+    GTEST_SKIP() << "only a process writes and stops alone";
+  // The output begins and ends within pages that hold other data too.
+  constexpr size_t kLead = 100;
+  const auto memory = DeviceMemory(Stale());
+  const auto output = memory.subspan(kLead, kSlotBytes - 2 * kLead);
+  const auto offer = [&](std::span<std::byte> part) {
+    EXPECT_TRUE(a_->Send(SignatureOf(0), DeviceMemory(Payload(0, part.size())),
+                         {.data = true, .reply = part.data(), .output = output}));
+    return Await(*a_, *b_).reply;
+  };
+  for (const auto edge : {output.first(20000), output.last(20000)}) {
+    EXPECT_EQ(offer(edge), nullptr);
+    b_->Release(/*replied=*/false);
+  }
+  const auto middle = output.subspan(20000, 50000);
+  std::byte* reply = offer(middle);
+  ASSERT_NE(reply, nullptr);
+  ASSERT_TRUE(b_->Borrow());
+  EXPECT_FALSE(a_->Abort());
+  EXPECT_TRUE(a_->DetachPeer());
+  EXPECT_TRUE(a_->Abort());
+  std::memset(reply, 0, middle.size());
+  EXPECT_TRUE(Same(memory.data(), Stale()));
+  EXPECT_FALSE(ArenaOffsetOf(middle.data(), 1)) << "peers would read stale bytes";
+
+  // Nor does it reach a later allocation.
+  ASSERT_TRUE(ArenaFree(memory.data()).ok());
+  std::erase(allocations_, memory.data());
+  const auto next = DeviceMemory(Stale());
+  std::memset(reply, 0, middle.size());
+  EXPECT_TRUE(Same(next.data(), Stale()));
+  EXPECT_TRUE(ArenaOffsetOf(next.data(), next.size()));
+}
+
+TEST_P(SenderCopy, NoOtherProcessWritesToTheHeap) {
+  if (!SharesMemory() || GetParam().one_process)
+    GTEST_SKIP() << "no other process maps memory here";
+  const auto room = Memory(/*on_heap=*/true, Stale());
+  ASSERT_TRUE(
+      a_->Send(SignatureOf(0), DeviceMemory(Payload(0, kSlotBytes)), {true, Copier::kSender}));
+  const Message* message = b_->Peek(SignatureOf(0), room);
+  ASSERT_NE(message, nullptr);
+  a_->Settle(0);
+  EXPECT_TRUE(Same(room.data(), Stale()));
+  EXPECT_TRUE(Take(*b_, *message, room));
+  EXPECT_TRUE(Same(room.data(), Payload(0, kSlotBytes)));
 }
 
 TEST_P(SenderCopy, ASenderThatHasAbortedIsNeitherWaitedForNorRead) {
@@ -148,13 +200,13 @@ TEST(KernelCopier, LeavesAloneAProcessThatIsNotThePeer) {
   Passport own = {7, reinterpret_cast<uintptr_t>(&own)};
   const Passport other = {8, own.address};
   Bytes room(100);
-  const auto address = reinterpret_cast<uintptr_t>(room.data());
+  const auto address = reinterpret_cast<uintptr_t>(Payload(0, 100).data());
   KernelCopier to_stranger(getpid(), other);
-  EXPECT_FALSE(to_stranger.Write(address, Payload(0, 100)));
+  EXPECT_FALSE(to_stranger.Read(address, room));
   EXPECT_FALSE(to_stranger.usable());
   EXPECT_EQ(room, Bytes(100));
-  if (!KernelCopier(getpid(), own).Write(address, Payload(0, 100))) {
-    GTEST_SKIP() << "this system forbids process_vm_writev";
+  if (!KernelCopier(getpid(), own).Read(address, room)) {
+    GTEST_SKIP() << "this system forbids process_vm_readv";
   }
   EXPECT_TRUE(Same(room.data(), Payload(0, 100)));
 }

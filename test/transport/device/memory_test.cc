@@ -80,8 +80,7 @@ RUNTIME_TEST(Memory, RandomBlocksAreAlignedAndNeverOverlap) {
       Ok(aclrtFree(block.data));
     }
     const size_t wanted = 1 + random() % (size_t{1} << random() % 23);
-    // Programs written for Ascend chips may use the padding.
-    block = {Allocate(wanted), (wanted + 31) / 32 * 32 + 32, static_cast<uint8_t>(step % 255 + 1)};
+    block = {Allocate(wanted), wanted, static_cast<uint8_t>(step % 255 + 1)};
     ASSERT_EQ(reinterpret_cast<uintptr_t>(block.data) % 64, 0U);
     Ok(aclrtMemset(block.data, block.bytes, block.value, block.bytes));
   }
