@@ -66,7 +66,7 @@ void ShareRecentError(bool shared) {
 
 absl::Status FromException(const std::exception& exception) {
   if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr) {
-    return Error(HCCL_E_OOM, "out of host memory");
+    return Error(HCCL_E_OOM, "out of host memory", LimitHint(ENOMEM));
   }
   return Error(HCCL_E_INTERNAL, exception.what());
 }

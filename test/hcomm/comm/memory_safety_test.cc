@@ -228,6 +228,8 @@ TEST(AddressSpace, EveryRankLearnsWhoRanOut) {
             rank.stream, [](void*) {}, nullptr));
         rank.Synchronize();
       }
+      // So that the service thread has its heap by then.
+      EXPECT_OK(HcclxHostBarrier(rank.comm, -1));
       if (rank.id == 1) LimitAddressSpace(1 << 20);
       rank.Meet();
       if (HcclAllReduce(data, data, 8 << 20, kByte, kSum, rank.comm, rank.stream) == HCCL_SUCCESS) {

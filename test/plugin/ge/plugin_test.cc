@@ -253,15 +253,16 @@ TEST(Plugin, FinalizeDrainsWorkThatCanFinishAndWhatFollowsIt) {
   });
 }
 
-TEST(Plugin, FinalizeAbortsWorkThatCannotAndItsStreamSaysSo) {
+TEST(Plugin, FinalizeFailsIfItDropsWorkAtTheTimeout) {
   OnRanks({2}, [](const Rank& rank) {
     const OnDevice device(rank.id);
-    OK(Initialize(TableOptions(rank, {{"ge.exec.hcclExecuteTimeOut", "0"}})));
+    OK(Initialize(TableOptions(rank, {{"ge.exec.hcclExecuteTimeOut", "1"}})));
     if (rank.id == 0) {
       const Buffer buffer(Input(0, 1000));
       OK(EnqueueSum(buffer, nullptr, device.stream()));
-      std::thread(FinalizeKeepingBinding).join();
-      EXPECT_NE(aclrtSynchronizeStream(device.stream()), ACL_SUCCESS);
+      EXPECT_NE(Finalize(), ge::kSuccess);
+      EXPECT_TRUE(Contains(aclGetRecentErrMsg(), "has not entered allreduce 1"));
+      EXPECT_EQ(aclrtSynchronizeStream(device.stream()), ACL_ERROR_RT_TASK_TIMEOUT);
       rank.Signal("aborted");
     }
     rank.Await("aborted");
