@@ -49,6 +49,8 @@ find_package(Boost 1.74 REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(Protobuf REQUIRED)
+find_path(SODIUM_INCLUDE_DIR sodium.h REQUIRED)
+find_library(SODIUM_LIBRARY sodium REQUIRED)
 
 include(tools/cmake/precompiled.cmake)
 hcclx_precompile(hcclx_pch)
@@ -63,11 +65,12 @@ if(core_sources MATCHES "\\.proto")
 endif()
 target_include_directories(hcclx_core PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(hcclx_core SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(hcclx_core SYSTEM PRIVATE ${SODIUM_INCLUDE_DIR})
 target_compile_options(hcclx_core PRIVATE -fvisibility=hidden)
 target_precompile_headers(hcclx_core REUSE_FROM hcclx_pch)
 target_link_libraries(hcclx_core PUBLIC
-  absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format Boost::headers hwy::hwy
-  nlohmann_json::nlohmann_json protobuf::libprotobuf-lite Threads::Threads)
+  absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format Boost::headers
+  hwy::hwy nlohmann_json::nlohmann_json protobuf::libprotobuf-lite Threads::Threads ${SODIUM_LIBRARY})
 include(tools/cmake/cuda.cmake)
 
 file(GLOB api_sources CONFIGURE_DEPENDS hcomm/api/*.cc)

@@ -6,11 +6,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "base/fd.h"
 
 namespace hcclx {
 
 std::vector<Cgroup> EnclosingCgroups(absl::string_view controller, const std::string& root) {
   std::vector<Cgroup> groups;
+  const StdioGuard guard;
   std::ifstream memberships(root + "/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     // "4:cpu,cpuacct:/a/b" in version 1, and "0::/a/b" in version 2.
@@ -30,6 +32,7 @@ std::vector<Cgroup> EnclosingCgroups(absl::string_view controller, const std::st
 }
 
 std::optional<uint64_t> ReadNumber(const std::string& path, absl::string_view key) {
+  const StdioGuard guard;
   std::ifstream file(path);
   for (std::string word; !key.empty() && file >> word && word != key;) {
     file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "base/cgroup.h"
+#include "base/fd.h"
 
 namespace hcclx {
 namespace {
@@ -26,6 +27,7 @@ std::optional<double> AllowedCores(const Cgroup& group) {
 }  // namespace
 
 std::optional<CpuQuota> ReadCpuQuota(const std::string& root) {
+  const StdioGuard guard;
   std::optional<CpuQuota> tightest;
   for (const Cgroup& group : EnclosingCgroups("cpu", root)) {
     const std::optional<double> cores = AllowedCores(group);

@@ -13,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+#include "base/fd.h"
 #include "base/text.h"
 
 namespace hcclx {
@@ -202,6 +203,7 @@ std::string JsonValue::Describe() const {
 
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
   // Without O_NONBLOCK, opening a FIFO that nobody writes would wait for ever.
+  const StdioGuard guard;
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) return Unreadable();
   const absl::Cleanup closer = [file] { close(file); };

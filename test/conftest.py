@@ -11,6 +11,7 @@ import pytest
 
 # The caller's settings and launcher must not reach the jobs under test.
 _FOREIGN = ("HCCL", "ASCEND_", "NPU_", "RANK", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI")
+_FOREIGN += ("PBS_", "LSB_", "JOB_ID")
 
 
 def pytest_addoption(parser):

@@ -74,11 +74,10 @@ struct LinkConnector::Protocol {
   static awaitable<void> Dial(LinkConnector& self, Key key, const Endpoint& peer, uint64_t bytes) {
     const auto [communicator, rank, lane] = key;
     Socket socket(self.reactor_);
-    const Connector connector = {.address = bytes > 0 ? peer.local : peer.network,
-                                 .hello = {.purpose = lane,
-                                           .from = self.self_.rank,
-                                           .communicator = communicator,
-                                           .secret = self.secret_}};
+    const Connector connector = {
+        .address = bytes > 0 ? peer.local : peer.network,
+        .hello = {.purpose = lane, .from = self.self_.rank, .communicator = communicator},
+        .secret = self.secret_};
     absl::Status status = co_await Connect(socket, connector);
     if (status.ok() && bytes > 0) status = co_await SendRequest(socket, bytes);
     Reply reply = kRefused;

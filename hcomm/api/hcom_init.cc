@@ -140,6 +140,8 @@ HcclResult HcomInitByMasterInfo(const char* masterIp, const char* masterPort,
     meeting.job = Fingerprint(
         absl::StrCat(meeting.host, " ", meeting.port, " ", chief_device, " ", meeting.size));
 
+    meeting.job_ids = SchedulerJobIds(/*hosts=*/2);
+
     bool on_chief_host = false;
     if (IsSet(rankIp)) {
       HCCLX_ASSIGN_OR_RETURN(settings.if_ip, ParseIp("the worker's address", rankIp));

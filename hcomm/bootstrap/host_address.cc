@@ -11,6 +11,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "base/fd.h"
 #include "base/text.h"
 
 namespace hcclx {
@@ -37,6 +38,7 @@ size_t MatchPosition(const InterfaceFilter& filter, absl::string_view interface)
 }  // namespace
 
 absl::StatusOr<std::vector<InterfaceAddress>> ListInterfaceAddresses() {
+  const StdioGuard guard;
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return SystemError("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);

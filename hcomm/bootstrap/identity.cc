@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "base/fd.h"
 #include "base/hash.h"
 #include "base/lifetime.h"
 
@@ -20,6 +21,7 @@ std::string HostName() {
 
 std::string MachineId() {
   std::string id;
+  const StdioGuard guard;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
   return id.empty() ? HostName() : id;
 }

@@ -12,7 +12,7 @@ std::string HostName();
 std::string MachineId();
 
 // Equal for processes that also share a user and a network namespace, and so can use one another's
-// abstract Unix sockets.
+// abstract Unix sockets. Also equal on machines that were restored from one snapshot.
 std::string HostId();
 
 // Random, since pids repeat across containers.

@@ -112,8 +112,15 @@ absl::StatusOr<Meeting> MeetingFromTable(const RankTable& table, uint32_t rank,
                   .server = table.servers[table.ranks[rank].server].id,
                   .job = FingerprintOf(table)};
   LogWarningsOnce(table, meeting.job);
+  meeting.job_ids = SchedulerJobIds(table.servers.size());
+  std::ranges::move(LauncherJobIds(meeting.size, settings), std::back_inserter(meeting.job_ids));
   if (table.servers.size() == 1) return meeting;
 
+  if (std::ranges::count(table.servers, "", &RankTable::Server::host_ip) == 0) {
+    for (const RankTable::Server& server : table.servers)
+      meeting.host_ips.push_back(server.host_ip);
+    meeting.own_ip = meeting.host_ips[table.ranks[rank].server];
+  }
   meeting.host = RootHostOf(table, settings);
   if (meeting.host.empty()) {
     return Error(HCCL_E_PARA, "rank table ", Printable(table.name),
@@ -138,6 +145,10 @@ absl::StatusOr<Launch> LaunchFromEnvironment(const Settings& settings) {
   Meeting meeting{.rank = facts.rank,
                   .size = facts.size,
                   .job = Fingerprint(absl::StrCat(facts.name, ":", facts.job_id))};
+  // The other launchers never give two jobs one id.
+  if (launcher == Launcher::kPlain || launcher == Launcher::kTorchrun) {
+    meeting.job_ids = SchedulerJobIds(facts.one_node ? 1 : 2);
+  }
   if (facts.one_node) return Launch{meeting, facts.local_rank};
 
   meeting.server = facts.node;

@@ -6,6 +6,7 @@
 
 #include "base/settings.h"
 #include "base/status.h"
+#include "hcomm/bootstrap/job_id.h"
 #include "hcomm/bootstrap/rank_table.h"
 
 namespace hcclx {
@@ -24,6 +25,10 @@ struct Meeting {
   std::string host;
   uint16_t port = 0;
   bool hosts = false;  // With kAnyRank: this is the one rank that listens.
+  JobIds job_ids;
+  // The addresses of all the job's hosts, and this rank's among them. Empty unless all are known.
+  std::vector<std::string> host_ips;
+  std::string own_ip;
 };
 
 // Uses no network, so `host` may turn out not to resolve, or not to be rank 0's own.

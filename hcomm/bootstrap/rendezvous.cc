@@ -5,7 +5,9 @@
 #include <cstring>
 #include <thread>
 
+#include "absl/strings/str_join.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "hcomm/bootstrap/host_address.h"
 #include "hcomm/bootstrap/identity.h"
@@ -17,10 +19,11 @@ namespace {
 
 // Long enough for the previous job's rendezvous, or a passing connection, to free the address.
 constexpr Duration kAwaitAddress = std::chrono::seconds(3);
+constexpr Duration kResolveEvery = std::chrono::milliseconds(250);
 
 // The start of an HcclRootInfo. Its last 8 bytes are a checksum of all the others.
 struct RootInfo {
-  static constexpr uint32_t kVersion = 1;
+  static constexpr uint32_t kVersion = 2;
 
   std::array<char, 64> ip;  // First, as hccl_test reads it there.
   uint32_t version;
@@ -72,23 +75,58 @@ absl::StatusOr<Fd> ListenAt(const JoinRequest& request) {
   }
 }
 
-absl::StatusOr<std::vector<std::string>> AddressesOf(const std::string& host) {
-  absl::StatusOr<std::vector<std::string>> ips = Resolve(host);
-  if (ips.ok()) return ips;
-  // A container often lacks an entry for its own name, which the other hosts know.
-  if (host == HostName()) return std::vector<std::string>{"127.0.0.1"};
-  return Error(HCCL_E_TCP_CONNECT, ips.status().message(),
-               "; set HCCLX_ROOT_ADDR to an address of rank 0's host, on every rank");
+// A pod's name resolves only once the pod is ready.
+absl::StatusOr<std::vector<std::string>> AddressesOf(const std::string& host, Deadline deadline) {
+  for (bool first = true;; first = false) {
+    absl::StatusOr<std::vector<std::string>> ips = Resolve(host);
+    if (ips.ok()) return ips;
+    // A container often lacks an entry for its own name, which the other hosts know.
+    if (host == HostName()) {
+      Log(LogLevel::kDebug, ips.status().message(), "; it is this host's name, so using loopback");
+      return std::vector<std::string>{"127.0.0.1"};
+    }
+    if (Clock::now() + kResolveEvery > deadline) {
+      return Error(HCCL_E_TCP_CONNECT, ips.status().message(), ", within HCCL_CONNECT_TIMEOUT",
+                   "; set HCCLX_ROOT_ADDR to an address of rank 0's host, on every rank");
+    }
+    if (first) Log(LogLevel::kWarning, ips.status().message(), "; trying again");
+    std::this_thread::sleep_for(kResolveEvery);
+  }
+}
+
+// Without a token, whoever has the rank table knows the secret. Then only the table's hosts may
+// join, and rank 0's, whose address the user may have overridden.
+std::optional<std::vector<std::string>> AllowedIps(const Meeting& meeting,
+                                                   const JoinRequest& request,
+                                                   const Settings& settings) {
+  if (!settings.job_token.empty() || meeting.host_ips.empty()) return settings.whitelist;
+  std::vector<std::string> ips = meeting.host_ips;
+  for (const Address& address : request.addresses) {
+    ips.push_back(address.ip);
+    if (IsLoopback(address.ip)) ips.emplace_back("127.0.0.1");
+  }
+  std::erase_if(ips, [&](const std::string& ip) {
+    return settings.whitelist && std::ranges::count(*settings.whitelist, ip) == 0;
+  });
+  return ips;
+}
+
+// Other users can list socket names, so these must not give the secret away.
+uint64_t PublicId(const Secret& secret, absl::string_view text) {
+  uint64_t id = 0;
+  std::memcpy(&id, Hmac(secret, text).data(), sizeof(id));
+  return id;
 }
 
 }  // namespace
 
 absl::Status CreateRootInfo(const Settings& settings, HcclRootInfo& info) {
+  RaiseDescriptorLimit();
   HCCLX_ASSIGN_OR_RETURN(const std::string ip, ChooseHostAddress(settings));
   RootInfo root = {.version = RootInfo::kVersion,
                    .id = RandomId(),
                    .host = StableHash(HostId()),
-                   .secret = {RandomId(), RandomId()}};
+                   .secret = RandomSecret()};
   ip.copy(root.ip.data(), root.ip.size() - 1);
   std::vector<Fd> listeners(2);
   HCCLX_ASSIGN_OR_RETURN(listeners[0], ListenOnAny(ip, settings.listen_ports));
@@ -116,36 +154,50 @@ absl::StatusOr<Seat> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank, uin
                  "all ", sizeof(info), " bytes that HcclGetRootInfo wrote");
   }
   root.ip.back() = '\0';
-  const Address address =
-      root.host == StableHash(HostId())
-          ? LocalAddress(root.id)
-          : Address{.ip = root.ip.data(), .port = static_cast<uint16_t>(root.port)};
-  absl::StatusOr<Seat> seat = JoinRendezvous({.addresses = {address},
-                                              .secret = root.secret,
-                                              .local_ip = root.ip.data(),
-                                              .server_is_running = true,
-                                              .rank = rank,
-                                              .size = size,
-                                              .device = device},
-                                             settings);
-  EndRendezvous(root.id);
+  RaiseDescriptorLimit();
+  JoinRequest request = {
+      .addresses = {{.ip = root.ip.data(), .port = static_cast<uint16_t>(root.port)}},
+      .secret = root.secret,
+      .local_ip = root.ip.data(),
+      .server_is_running = true,
+      .rank = rank,
+      .size = size,
+      .device = device};
+  // A clone of rank 0's machine has its id but not its socket, and goes on to the TCP address.
+  if (root.host == StableHash(HostId())) {
+    request.addresses.insert(request.addresses.begin(), LocalAddress(root.id));
+  }
+  absl::StatusOr<Seat> seat = JoinRendezvous(request, settings);
+  EndRendezvous(root.id, seat.status());
   return seat;
 }
 
 absl::StatusOr<Seat> JoinMeeting(const Meeting& meeting, int32_t device, const Settings& settings) {
   const bool unnumbered = meeting.rank == Meeting::kAnyRank;
   HCCLX_RETURN_IF_ERROR(CheckPlace(unnumbered ? 0 : meeting.rank, meeting.size));
-  const std::string key = absl::StrCat(meeting.job, "\n", settings.job_token);
-  JoinRequest request = {.secret = {StableHash(key, 1), StableHash(key, StableHash(key))},
+  RaiseDescriptorLimit();
+  JoinRequest request = {.secret = Hmac({}, absl::StrCat(meeting.job, "\n", settings.job_token)),
                          .local_ip = "127.0.0.1",
                          .rank = meeting.rank,
                          .size = meeting.size,
                          .device = device,
-                         .server_label = meeting.server};
+                         .server_label = meeting.server,
+                         .job_ids = meeting.job_ids};
+  const uint64_t job = PublicId(
+      request.secret,
+      absl::StrCat(absl::StrJoin(meeting.job_ids, "\n"), "\n", meeting.host, " ", meeting.port));
+  if (!unnumbered && meeting.size > 1) {
+    request.lock_name = absl::StrCat(LocalNamePrefix(), "lock.", absl::Hex(job), ".", meeting.rank);
+  }
   if (meeting.host.empty()) {
-    request.addresses = {LocalAddress(StableHash(key))};
+    request.addresses = {LocalAddress(job)};
   } else {
-    HCCLX_ASSIGN_OR_RETURN(const std::vector<std::string> ips, AddressesOf(meeting.host));
+    HCCLX_ASSIGN_OR_RETURN(const std::vector<std::string> ips,
+                           AddressesOf(meeting.host, request.since + settings.connect_timeout));
+    // Loopback reaches no other host.
+    if (settings.job_token.empty() && (!IsLoopback(meeting.own_ip) || IsLoopback(ips.front()))) {
+      request.source_ip = meeting.own_ip;
+    }
     for (const std::string& ip : ips) request.addresses.push_back({"", ip, meeting.port});
     request.beside_server = std::ranges::all_of(ips, IsLoopback) && !IsLoopback(meeting.host) &&
                             meeting.host != "localhost";
@@ -155,11 +207,12 @@ absl::StatusOr<Seat> JoinMeeting(const Meeting& meeting, int32_t device, const S
   if (unnumbered ? meeting.hosts : meeting.rank == 0) {
     std::vector<Fd> listeners(1);
     HCCLX_ASSIGN_OR_RETURN(listeners[0], ListenAt(request));
-    ServeRendezvous(id, std::move(listeners), {request.secret, settings.whitelist},
-                    settings.connect_timeout);
+    ServeRendezvous(id, std::move(listeners),
+                    {request.secret, AllowedIps(meeting, request, settings)},
+                    settings.connect_timeout, meeting.size, meeting.job_ids);
   }
   absl::StatusOr<Seat> seat = JoinRendezvous(request, settings);
-  EndRendezvous(id);
+  EndRendezvous(id, seat.status());
   return seat;
 }
 

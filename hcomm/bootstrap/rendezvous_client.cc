@@ -9,6 +9,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "base/cpu_quota.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -27,26 +28,35 @@ using std::chrono_literals::operator""ms;
 constexpr Duration kLongestRetryPause = 100ms;
 constexpr Duration kTryAnAddressFor = 3000ms;
 constexpr Duration kAwaitMissingList = 1000ms;
+constexpr Duration kAwaitLockHolder = 1000ms;
 
 void NoteCrowding(const wire::Roster& heard, Roster& roster) {
   struct Load {
     cpu_set_t cpus{};
     int ranks = 0;
   };
-  std::map<std::string, Load> loads;
+  std::map<std::string, Load> machines;
+  std::map<std::pair<std::string, uint64_t>, int> ranks_in_group;
   for (const wire::Member& member : heard.members()) {
     cpu_set_t cpus{};
     std::memcpy(&cpus, member.cpus().data(), std::min(member.cpus().size(), sizeof(cpus)));
-    Load& load = loads[member.machine_id()];
+    Load& load = machines[member.machine_id()];
     CPU_OR(&load.cpus, &load.cpus, &cpus);
     ++load.ranks;
+    ++ranks_in_group[{member.machine_id(), member.cpu_group()}];
   }
-  for (const auto& [machine, load] : loads) {
+  for (int rank = 0; rank < heard.members_size(); ++rank) {
+    const wire::Member& member = heard.members(rank);
+    const Load& load = machines[member.machine_id()];
     // No core at all means a machine too large for cpu_set_t.
     const int cores = CPU_COUNT(&load.cpus);
-    const double ranks_per_core = cores == 0 ? 1 : static_cast<double>(load.ranks) / cores;
+    double ranks_per_core = cores == 0 ? 1 : static_cast<double>(load.ranks) / cores;
+    if (member.cpu_quota() > 0) {
+      const int sharing = ranks_in_group[{member.machine_id(), member.cpu_group()}];
+      ranks_per_core = std::max(ranks_per_core, sharing / member.cpu_quota());
+    }
     roster.most_ranks_per_core = std::max(roster.most_ranks_per_core, ranks_per_core);
-    if (machine == MachineId()) roster.crowded_here = ranks_per_core > 1;
+    if (rank == static_cast<int>(roster.rank)) roster.crowded_here = ranks_per_core > 1;
   }
 }
 
@@ -56,9 +66,15 @@ class Client {
       : request_(request), settings_(settings) {}
 
   absl::StatusOr<Seat> Run() {
-    HCCLX_ASSIGN_OR_RETURN(seat_.local_listener, Listen({.local_name = local_name_}));
-    Call();
-    reactor_.After(settings_.connect_timeout, [this] { RunOutOfTime(); });
+    TakeLock();
+    // A holder that is itself still joining answers late, and the rendezvous sees both ranks.
+    if (lock_holder_) {
+      reactor_.After(kAwaitLockHolder, [this] { StartCalling(); });
+    } else {
+      StartCalling();
+    }
+    reactor_.After(settings_.connect_timeout - (Clock::now() - request_.since),
+                   [this] { RunOutOfTime(); });
     reactor_.Run();
     HCCLX_RETURN_IF_ERROR(outcome_);
     return std::move(seat_);
@@ -70,14 +86,46 @@ class Client {
     reactor_.Stop();
   }
 
+  void TakeLock() {
+    if (request_.lock_name.empty()) return;
+    const Address address = {.local_name = request_.lock_name};
+    absl::StatusOr<Fd> lock = Listen(address);
+    if (lock.ok()) seat_.rank_lock = *std::move(lock);
+    // Any other failure recurs when this rank joins, where the others hear of it.
+    if (HcclCodeOf(lock.status()) != HCCL_E_AGAIN) return;
+    const auto introduce = [this](FramedConnection& holder) {
+      // One process may make several communicators from one table.
+      if (PeerCredentials(holder.socket()).pid == getpid()) {
+        lock_holder_.reset();
+        return StartCalling();
+      }
+      holder.Send(absl::StrCat("pid ", getpid()));
+    };
+    lock_holder_ =
+        FramedConnection::Dial(reactor_, {address, {.purpose = Hello::kDuplicate}},
+                               {.on_frame =
+                                    [this](FramedConnection&, const std::string& cause) {
+                                      Finish(Error(HCCL_E_PARA, Printable(cause)));
+                                    },
+                                .on_close =
+                                    [this](FramedConnection&, const absl::Status&) {
+                                      reactor_.After(kLongestRetryPause, [this] { TakeLock(); });
+                                    },
+                                .on_connect = introduce});
+  }
+
+  void StartCalling() {
+    if (calls_ == 0) Call();
+  }
+
   void Call() {
     address_ = &request_.addresses[calls_++ % request_.addresses.size()];
     connection_ = FramedConnection::Dial(
-        reactor_, {*address_, {.purpose = Hello::kRendezvous, .secret = request_.secret}},
+        reactor_, {*address_, {.purpose = Hello::kRendezvous}, request_.secret, request_.source_ip},
         {.on_frame = [this](FramedConnection&, const std::string& frame) { Hear(frame); },
          .on_close = [this](FramedConnection&, const absl::Status& why) { HungUp(why); },
          .on_connect = [this](FramedConnection&) { Join(); }});
-    if (request_.addresses.size() == 1) return;
+    if (request_.addresses.size() == 1 || request_.server_is_running) return;
     reactor_.After(kTryAnAddressFor, [this, call = std::weak_ptr(connection_)] {
       if (!call.expired() && host_.empty()) Call();
     });
@@ -87,13 +135,27 @@ class Client {
     connection_.reset();
     if (!host_.empty()) return Finish(Error(HCCL_E_REMOTE, host_, " died during start-up"));
     if (!why.ok()) last_failure_ = std::string(why.message());
+    if (IsLocalFault(why)) return Finish(why);
+    if (HcclCodeOf(why) == HCCL_E_PARA) return Finish(TurnedAway(why.message()));
     if (request_.server_is_running && HcclCodeOf(why) == HCCL_E_NOT_FOUND) {
+      if (address_ != &request_.addresses.back()) {
+        Log(LogLevel::kDebug, last_failure_,
+            "; trying TCP, as this host may be a clone of rank 0's");
+        return Call();
+      }
       return Finish(Error(HCCL_E_TCP_CONNECT, last_failure_,
                           ": the process that made the root info, usually rank 0, has exited, or "
                           "this root info was already used; call HcclGetRootInfo once for each "
                           "communicator"));
     }
     reactor_.After(std::min<Duration>(calls_ * 1ms, kLongestRetryPause), [this] { Call(); });
+  }
+
+  absl::Status TurnedAway(absl::string_view detail) const {
+    return Error(HCCL_E_PARA, "the rendezvous turned this rank away: ", detail,
+                 ". All ranks need the same rank table, HCCLX_JOB_TOKEN and hcclx version, and a ",
+                 "host in HCCL_WHITELIST_FILE if there is one. To call from an address that the ",
+                 "rank table does not give, set HCCLX_JOB_TOKEN on every rank");
   }
 
   absl::StatusOr<std::string> AddressToListenOn() const {
@@ -104,12 +166,21 @@ class Client {
     return IsLoopback(from) ? from : PreferHostAddress(settings_, from);
   }
 
-  void Join() {
-    const absl::StatusOr<std::string> ip = AddressToListenOn();
-    if (!ip.ok()) return Finish(ip.status());
-    // Most jobs will not need it, so a failure waits until the roster shows that this one does.
-    network_listener_ = ListenOnAny(*ip, settings_.listen_ports);
+  absl::Status OpenListeners(wire::Member& member) {
+    if (!seat_.local_listener) {
+      HCCLX_ASSIGN_OR_RETURN(seat_.local_listener, Listen({.local_name = local_name_}));
+    }
+    HCCLX_ASSIGN_OR_RETURN(const std::string ip, AddressToListenOn());
+    if (ip != EveryAddress(ip)) member.set_ip(ip);
+    network_listener_ = Fd();  // An earlier attempt's may hold the only port.
+    network_listener_ = ListenOnAny(ip, settings_.listen_ports);
+    if (network_listener_.ok()) member.set_port(LocalAddressOf(*network_listener_).port);
+    // Most jobs will not need a port, so the lack of one waits until the roster shows this one
+    // does.
+    return IsLocalFault(network_listener_.status()) ? network_listener_.status() : absl::OkStatus();
+  }
 
+  void Join() {
     cpu_set_t cpus{};
     sched_getaffinity(0, sizeof(cpus), &cpus);
     wire::Rendezvous message;
@@ -118,31 +189,35 @@ class Client {
     join.set_size(request_.size);
     wire::Member& member = *join.mutable_member();
     member.set_host_name(HostName());
-    member.set_host_id(HostId());
+    // Machines that were restored from one snapshot differ only in their addresses.
+    const std::string from = LocalAddressOf(connection_->socket()).ip;
+    member.set_host_id(absl::StrCat(HostId(), "/", IsLoopback(from) ? "" : from));
     member.set_machine_id(MachineId());
     member.set_pid(getpid());
     member.set_process(ProcessId());
     member.set_device(request_.device);
     member.set_server(request_.server_label);
     member.set_local_name(local_name_);
-    if (*ip != EveryAddress(*ip)) member.set_ip(*ip);
-    if (network_listener_.ok()) member.set_port(LocalAddressOf(*network_listener_).port);
     member.set_cpus(&cpus, sizeof(cpus));
     member.set_buffer_bytes(settings_.buffer_bytes);
     member.set_transport(settings_.transport);
-    member.set_deterministic(settings_.determinism.value_or(Determinism::kOff) !=
-                             Determinism::kOff);
+    if (const std::optional<CpuQuota> quota = ReadCpuQuota()) {
+      member.set_cpu_quota(quota->cores);
+      member.set_cpu_group(quota->group);
+    }
     member.set_on_gpu(DevicesAreGpus());
+    for (const std::string& id : request_.job_ids) join.add_job_ids(id);
+    if (const absl::Status opened = OpenListeners(member); !opened.ok()) {
+      join.mutable_failure()->set_code(HcclCodeOf(opened));
+      join.mutable_failure()->set_text(std::string(opened.message()));
+    }
     connection_->Send(message.SerializeAsString());
   }
 
   void Hear(const std::string& frame) {
     wire::Rendezvous message;
     if (frame.empty() || !message.ParseFromString(frame)) {
-      return Finish(Error(HCCL_E_PARA, "the rendezvous at ", address_->ToString(),
-                          " turned this rank away: it belongs to another job, or this rank has "
-                          "another rank table, HCCLX_JOB_TOKEN or hcclx version, or its host is "
-                          "not in HCCL_WHITELIST_FILE"));
+      return Finish(TurnedAway(address_->ToString() + " refused the call"));
     }
     if (message.has_host()) {
       host_ = Printable(message.host());
@@ -165,12 +240,13 @@ class Client {
       const auto print = [](std::string* out, const Address& address) {
         out->append(address.ToString());
       };
-      return Finish(Error(
-          HCCL_E_TIMEOUT, "rank 0 did not answer", limit, " at ",
-          absl::StrJoin(request_.addresses, ", ", print), ": ", last_failure_,
-          request_.server_is_running
-              ? "; it is stopped or cut off, or should set HCCL_SOCKET_IFNAME or HCCL_IF_IP"
-              : "; start it with the same rank table and HCCLX_JOB_TOKEN, or raise the limit"));
+      return Finish(
+          Error(HCCL_E_TIMEOUT, "rank 0 did not answer", limit, " at ",
+                absl::StrJoin(request_.addresses, ", ", print), ": ", last_failure_,
+                request_.server_is_running
+                    ? "; it is stopped or cut off, or should set HCCL_SOCKET_IFNAME or HCCL_IF_IP"
+                    : "; start it with the same rank table, job id and HCCLX_JOB_TOKEN, or raise "
+                      "the limit"));
     }
     wire::Rendezvous message;
     message.set_out_of_time(true);
@@ -183,14 +259,14 @@ class Client {
   absl::Status TakeSeat(const wire::Roster& heard) {
     Roster& roster = seat_.roster;
     const auto self = std::ranges::find(heard.members(), local_name_, &wire::Member::local_name);
-    if (self == heard.members().end() || heard.secret_size() != std::ssize(roster.secret) ||
+    if (self == heard.members().end() || heard.salt().size() != sizeof(Nonce) ||
         heard.members_size() != static_cast<int>(request_.size)) {
       return Error(HCCL_E_NETWORK, "the rendezvous sent a malformed roster");
     }
     roster.rank = self - heard.members().begin();
     roster.job = heard.job();
     roster.round_trip = std::chrono::microseconds(heard.round_trip_us());
-    std::ranges::copy(heard.secret(), roster.secret.begin());
+    roster.secret = Hmac(request_.secret, "job" + heard.salt());
     roster.buffer_bytes = settings_.buffer_bytes;
     for (const wire::Member& member : heard.members()) {
       const Endpoint endpoint = {.rank = static_cast<uint32_t>(roster.members.size()),
@@ -202,8 +278,6 @@ class Client {
                                              .port = static_cast<uint16_t>(member.port())}};
       roster.members.push_back({endpoint, member.host_name(), member.pid(), member.device()});
       roster.buffer_bytes = std::min(roster.buffer_bytes, member.buffer_bytes());
-      // A rank that ignores the measurement must still choose the same algorithms as the others.
-      if (member.deterministic()) roster.round_trip = {};
     }
     NoteCrowding(heard, roster);
     return CheckReach();
@@ -233,6 +307,7 @@ class Client {
   const Settings& settings_;
   const std::string local_name_ = absl::StrCat(LocalNamePrefix(), "rank.", absl::Hex(RandomId()));
   std::shared_ptr<FramedConnection> connection_;
+  std::shared_ptr<FramedConnection> lock_holder_;
   const Address* address_ = nullptr;
   int calls_ = 0;
   std::string last_failure_ = "no reply";
@@ -253,7 +328,11 @@ const char* EveryAddress(absl::string_view ip) {
 }
 
 absl::StatusOr<Seat> JoinRendezvous(const JoinRequest& request, const Settings& settings) {
-  return Client(request, settings).Run();
+  try {
+    return Client(request, settings).Run();
+  } catch (const std::system_error& error) {
+    return Error(HCCL_E_SYSCALL, error.what());  // A server in this process passes that on.
+  }
 }
 
 }  // namespace hcclx

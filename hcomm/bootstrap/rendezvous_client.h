@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "hcomm/bootstrap/job_id.h"
 #include "hcomm/bootstrap/roster.h"
 
 namespace hcclx {
@@ -23,6 +24,10 @@ struct JoinRequest {
   uint32_t size = 0;
   int32_t device = 0;
   std::string server_label;
+  JobIds job_ids;
+  std::string source_ip;  // To call from, if set.
+  std::string lock_name;  // Of the Unix socket that only one process with this rank can hold.
+  Clock::time_point since = Clock::now();
 };
 
 // The wildcard of the family that `ip` belongs to.

@@ -39,24 +39,33 @@ Duration RoundTripOf(const Fd& socket) {
 
 class Server {
  public:
-  Server(std::vector<Fd> listeners, AccessPolicy policy, Duration timeout) : timeout_(timeout) {
-    acceptor_.emplace(reactor_, std::move(policy),
-                      [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
+  Server(std::vector<Fd> listeners, AccessPolicy policy, Duration timeout, uint32_t size,
+         const JobIds& job_ids)
+      : timeout_(timeout), size_(size) {
+    CheckJobIds(job_ids).IgnoreError();
+    acceptor_.emplace(reactor_, std::move(policy), std::bind_front(&Server::Admit, this),
+                      [this](const absl::Status& cause) { FailHere(cause); });
     for (Fd& listener : listeners) acceptor_->Serve(std::move(listener));
-    thread_ = StartThread("hcclx-meeting", [this] {
-      reactor_.Run();
-      acceptor_.reset();
-      pending_.clear();
-      finished_ = true;
-    });
+    try {
+      thread_ = StartThread("hcclx-meeting", [this] { Run(); });
+    } catch (const std::system_error& error) {
+      dismissed_ = true;
+      FailHere(Error(HCCL_E_SYSCALL, error.what()));
+      Run();
+      throw;
+    }
   }
 
   ~Server() {
-    reactor_.Post([this] {
-      dismissed_ = true;
-      if (!verdict_) Fail(HCCL_E_REMOTE, absl::StrCat(host_, " gave up"));
-    });
+    Dismiss(absl::OkStatus());
     thread_.join();
+  }
+
+  void Dismiss(const absl::Status& outcome) {
+    reactor_.Post([this, outcome] {
+      dismissed_ = true;
+      FailHere(Error(HCCL_E_REMOTE, "gave up", outcome.ok() ? "" : ": ", outcome.message()));
+    });
   }
 
   bool finished() const { return finished_; }
@@ -65,7 +74,15 @@ class Server {
   struct PendingRank {
     std::shared_ptr<FramedConnection> connection;
     std::optional<wire::Join> join;
+    bool refused = false;
   };
+
+  void Run() {
+    reactor_.Run();
+    acceptor_.reset();
+    pending_.clear();
+    finished_ = true;
+  }
 
   static std::string NameOf(const wire::Join& join) {
     const wire::Member& member = join.member();
@@ -83,7 +100,6 @@ class Server {
                             const std::string& frame) { Hear(from, frame); },
          .on_close = [this](FramedConnection& from, const absl::Status&) { Lose(from); }});
     pending_[connection.get()].connection = connection;
-    Introduce(*connection);
   }
 
   void Introduce(FramedConnection& connection) const {
@@ -96,6 +112,8 @@ class Server {
     wire::Rendezvous message;
     PendingRank& pending = pending_.at(&from);
     if (!message.ParseFromString(frame)) return Lose(from);
+    if (succeeded_ && !pending.join) return Lose(from);
+    if (pending.refused) return;
     if (message.has_join() && !pending.join) {
       Welcome(pending, message.join());
     } else if (message.has_out_of_time() && !verdict_) {
@@ -103,9 +121,29 @@ class Server {
     }
   }
 
+  // Keeps the ids if none contradicts one that was seen before.
+  template <typename Ids>
+  absl::Status CheckJobIds(const Ids& ids) {
+    const auto name = [](const std::string& id) { return id.substr(0, id.find('=')); };
+    for (const std::string& id : ids) {
+      const auto known = job_ids_.find(name(id));
+      if (known == job_ids_.end() || known->second == id) continue;
+      return Error(HCCL_E_PARA, host_, " belongs to another job: it has ", known->second,
+                   ", and this rank has ", id, "; give each job a port of its own, as in ",
+                   "HCCLX_ROOT_ADDR=HOST:PORT, and all ranks of one job the same id");
+    }
+    for (const std::string& id : ids) job_ids_.emplace(name(id), id);
+    return absl::OkStatus();
+  }
+
   void Welcome(PendingRank& pending, const wire::Join& join) {
+    if (const absl::Status ours = CheckJobIds(join.job_ids()); !ours.ok()) {
+      pending.refused = true;
+      return pending.connection->Send(FailureOf(HCCL_E_PARA, ours.message()).SerializeAsString());
+    }
     pending.join = join;
     joined_.push_back(join);
+    Introduce(*pending.connection);
     if (verdict_) return pending.connection->Send(*verdict_);
     if (joined_.size() == 1) {
       reactor_.After(timeout_, [this] {
@@ -115,7 +153,9 @@ class Server {
     if (join.member().process() == ProcessId() && (join.rank() == 0 || !host_has_rank_)) {
       host_has_rank_ = true;
       host_ = NameOf(join);
-      for (auto& [connection, other] : pending_) Introduce(*connection);
+      for (auto& [connection, other] : pending_) {
+        if (other.join) Introduce(*connection);
+      }
     }
     if (const absl::Status fits = Check(join); !fits.ok()) {
       return Fail(HcclCodeOf(fits), fits.message());
@@ -125,6 +165,11 @@ class Server {
 
   absl::Status Check(const wire::Join& join) {
     const wire::Join& first = joined_.front();
+    if (join.has_failure()) {
+      return Error(
+          static_cast<HcclResult>(std::clamp<int>(join.failure().code(), 1, HCCL_E_RESERVED)),
+          NameOf(join), " cannot join: ", join.failure().text());
+    }
     if (join.size() != first.size()) {
       return Error(HCCL_E_PARA, NameOf(join), " says that the job has ", join.size(),
                    " ranks, but ", NameOf(first), " says ", first.size(),
@@ -178,27 +223,32 @@ class Server {
   void Succeed() {
     // The next job may use the same address as soon as one rank has its answer.
     acceptor_.reset();
+    succeeded_ = true;
+    const auto own = std::ranges::find(
+        joined_, ProcessId(), [](const wire::Join& join) { return join.member().process(); });
+    const std::string here = own == joined_.end() ? HostId() : own->member().host_id();
     // Ranks that came without a number get one by host and device, this host first.
-    std::ranges::sort(joined_, {}, [](const wire::Join& join) {
+    std::ranges::sort(joined_, {}, [&](const wire::Join& join) {
       const wire::Member& member = join.member();
-      return std::tuple(join.rank(), member.host_id() != HostId(), member.ip(), member.host_id(),
+      return std::tuple(join.rank(), member.host_id() != here, member.ip(), member.host_id(),
                         member.device(), member.pid());
     });
     wire::Rendezvous message;
     wire::Roster& roster = *message.mutable_roster();
     roster.set_job(RandomId());
-    for (size_t word = 0; word < Secret().size(); ++word) roster.add_secret(RandomId());
+    const Nonce salt = RandomSecret();
+    roster.set_salt(salt.data(), salt.size());
     for (const wire::Join& join : joined_) *roster.add_members() = join.member();
-    roster.set_round_trip_us(TypicalRoundTrip() / std::chrono::microseconds(1));
+    roster.set_round_trip_us(TypicalRoundTrip(here) / std::chrono::microseconds(1));
     dismissed_ = true;
     Announce(message);
   }
 
   // The median over the ranks of other hosts. Their connections have measured it already.
-  Duration TypicalRoundTrip() const {
+  Duration TypicalRoundTrip(const std::string& here) const {
     std::vector<Duration> trips;
     for (const auto& [connection, pending] : pending_) {
-      if (pending.join && pending.join->member().host_id() != HostId()) {
+      if (pending.join && pending.join->member().host_id() != here) {
         trips.push_back(RoundTripOf(connection->socket()));
       }
     }
@@ -206,11 +256,17 @@ class Server {
     return trips.empty() ? Duration() : trips[(trips.size() - 1) / 2];
   }
 
-  void Fail(HcclResult code, absl::string_view text) {
+  static wire::Rendezvous FailureOf(HcclResult code, absl::string_view text) {
     wire::Rendezvous message;
     message.mutable_failure()->set_code(code);
     message.mutable_failure()->set_text(std::string(text));
-    Announce(message);
+    return message;
+  }
+
+  void Fail(HcclResult code, absl::string_view text) { Announce(FailureOf(code, text)); }
+
+  void FailHere(const absl::Status& cause) {
+    if (!verdict_) Fail(HcclCodeOf(cause), absl::StrCat(host_, " ", cause.message()));
   }
 
   void Announce(const wire::Rendezvous& message) {
@@ -224,7 +280,7 @@ class Server {
   void StopWhenDone(Clock::time_point announced) {
     const bool flushed =
         std::ranges::all_of(pending_, [](const auto& pending) { return pending.first->flushed(); });
-    const bool all_came = joined_.empty() || joined_.size() >= joined_.front().size();
+    const bool all_came = joined_.size() >= (joined_.empty() ? size_ : joined_.front().size());
     // A failure is kept at least until this process's own rank has come for it.
     const Duration linger = !dismissed_ ? timeout_
                             : all_came  ? Duration::zero()
@@ -237,6 +293,8 @@ class Server {
 
   Reactor reactor_;
   const Duration timeout_;
+  const uint32_t size_;
+  std::map<std::string, std::string> job_ids_;  // By name.
   std::optional<Acceptor> acceptor_;
   std::map<FramedConnection*, PendingRank> pending_;
   std::vector<wire::Join> joined_;
@@ -244,6 +302,7 @@ class Server {
   std::string host_ = absl::StrCat("the process that hosts the rendezvous, usually rank 0 (host ",
                                    HostName(), ", pid ", getpid(), ")");
   bool host_has_rank_ = false;
+  bool succeeded_ = false;
   bool dismissed_ = false;
   std::optional<std::string> verdict_;
   std::atomic<bool> finished_{false};
@@ -257,19 +316,22 @@ struct Servers {
 
 }  // namespace
 
-void ServeRendezvous(uint64_t id, std::vector<Fd> listeners, AccessPolicy policy,
-                     Duration timeout) {
+void ServeRendezvous(uint64_t id, std::vector<Fd> listeners, AccessPolicy policy, Duration timeout,
+                     uint32_t size, const JobIds& job_ids) {
+  auto server =
+      std::make_unique<Server>(std::move(listeners), std::move(policy), timeout, size, job_ids);
   auto& servers = ProcessWide<Servers>();
   const std::lock_guard lock(servers.mutex);
   std::erase_if(servers.by_id, [](const auto& entry) { return entry.second->finished(); });
-  servers.by_id[id] = std::make_unique<Server>(std::move(listeners), std::move(policy), timeout);
+  servers.by_id[id] = std::move(server);
 }
 
-void EndRendezvous(uint64_t id) {
+void EndRendezvous(uint64_t id, const absl::Status& outcome) {
   auto& servers = ProcessWide<Servers>();
   std::unique_lock lock(servers.mutex);
   const auto server = servers.by_id.extract(id);
   lock.unlock();
+  if (server) server.mapped()->Dismiss(outcome);
 }
 
 }  // namespace hcclx

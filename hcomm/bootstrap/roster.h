@@ -37,6 +37,7 @@ struct Seat {
   Roster roster;
   Fd local_listener;
   Fd network_listener;  // Empty if no rank needs TCP.
+  Fd rank_lock;         // Where a second process with this rank calls. Empty with root info.
 };
 
 }  // namespace hcclx

@@ -34,7 +34,8 @@ FramedConnection& Exchange::Connect(uint32_t rank) {
   if (known != connections_.end() && known->first == rank) return *known->second.framed;
   const Endpoint& peer = roster_.members[rank].endpoint;
   Connector connector{peer.host_id == roster_.self().endpoint.host_id ? peer.local : peer.network,
-                      {.purpose = Hello::kControl, .from = roster_.rank, .secret = roster_.secret}};
+                      {.purpose = Hello::kControl, .from = roster_.rank},
+                      roster_.secret};
   const auto framed = FramedConnection::Dial(reactor_, std::move(connector), HandlersFor(rank));
   connections_.emplace(rank, Connection{framed, false});
   return *framed;
@@ -42,7 +43,10 @@ FramedConnection& Exchange::Connect(uint32_t rank) {
 
 void Exchange::Send(uint32_t rank, const wire::Note& note) {
   if (rank == roster_.rank) return reactor_.Post([this, rank, note] { Deliver(rank, note); });
-  if (!muted_ && !lost(rank)) Connect(rank).Send(note.SerializeAsString());
+  if (muted_ || lost(rank)) return;
+  FramedConnection& framed = Connect(rank);
+  Find(rank, framed)->second.needed |= !note.question().everything();
+  framed.Send(note.SerializeAsString());
 }
 
 void Exchange::Ping(uint32_t rank) {
@@ -95,8 +99,13 @@ void Exchange::Deliver(uint32_t from, const wire::Note& note) {
 void Exchange::Closed(uint32_t rank, const FramedConnection& framed, const absl::Status& why) {
   const auto connection = Find(rank, framed);
   const bool heard = connection->second.heard;
+  const bool needed = connection->second.needed;
   connections_.erase(connection);
   if (muted_) return;
+  if (IsLocalFault(why)) {
+    overdue_.erase(rank);  // It was never asked.
+    if (needed) handlers_.on_exhausted(why);
+  }
   // Any other error may be the network's. The next note dials again, and heartbeats decide.
   if (why.ok() || HcclCodeOf(why) == HCCL_E_NOT_FOUND) {
     wire::Loss loss;

@@ -23,6 +23,8 @@ class Exchange {
     std::function<void(uint32_t from, const wire::Note&)> on_note;
     // The rank's end has closed, or nobody listens there.
     std::function<void(const wire::Loss&)> on_loss;
+    // This rank has no descriptor for a connection that the job needs.
+    std::function<void(const absl::Status&)> on_exhausted;
   };
 
   Exchange(Reactor& reactor, const Roster& roster, Handlers handlers)
@@ -60,7 +62,8 @@ class Exchange {
  private:
   struct Connection {
     std::shared_ptr<FramedConnection> framed;
-    bool heard;  // The rank knows of this connection, and would have said goodbye on it.
+    bool heard;           // The rank knows of this connection, and would have said goodbye on it.
+    bool needed = false;  // By more than `hcclx status`, which must never fail a job.
   };
   struct Survey {
     std::set<uint32_t> pending;

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "base/log.h"
+#include "base/text.h"
 #include "base/thread.h"
 
 namespace hcclx {
@@ -23,17 +25,27 @@ Staff::Staff(Seat seat, const Settings& settings, const std::vector<Fault>& faul
       shelf(roster.self().device),
       exchange(reactor, roster,
                {.on_note = [this](uint32_t from, const wire::Note& note) { Dispatch(from, note); },
-                .on_loss = [this](const wire::Loss& loss) { ring.Learn(loss); }}),
+                .on_loss = [this](const wire::Loss& loss) { ring.Learn(loss); },
+                .on_exhausted = std::bind_front(&Staff::FailAll, this)}),
       ring(reactor, roster, exchange, shelf, heartbeat_timeout),
       inquiry(reactor, roster, exchange, shelf, ring),
       barriers(reactor, exchange, ring),
       shrinker(reactor, roster, exchange, shelf, ring) {
   acceptor_.emplace(reactor, AccessPolicy{roster.secret, settings.whitelist},
-                    [this](const Hello& hello, Fd socket) { Admit(hello, std::move(socket)); });
-  if (seat.local_listener) acceptor_->Serve(std::move(seat.local_listener));
-  if (seat.network_listener) acceptor_->Serve(std::move(seat.network_listener));
+                    std::bind_front(&Staff::Admit, this), std::bind_front(&Staff::FailAll, this));
+  for (Fd* listener : {&seat.local_listener, &seat.network_listener, &seat.rank_lock}) {
+    if (*listener) acceptor_->Serve(std::move(*listener));
+  }
   ring.Start([this](const std::shared_ptr<Book>& book) { inquiry.CompareLastCalls(book, [] {}); });
-  thread_ = StartThread("hcclx-health", [this] { reactor.Run(); });
+  try {
+    thread_ = StartThread("hcclx-health", [this] { reactor.Run(); });
+  } catch (const std::system_error& error) {
+    // The others have their roster, and would take this rank for dead.
+    FailAll(Error(HCCL_E_SYSCALL, error.what()));
+    SayGoodbye(/*exiting=*/false, [this] { reactor.Stop(); });
+    reactor.Run();
+    throw;
+  }
 }
 
 Staff::~Staff() {
@@ -48,18 +60,21 @@ void Staff::Announce(const wire::Verdict& verdict) {
 std::future<void> Staff::Leave(bool exiting) {
   const auto done = std::make_shared<std::promise<void>>();
   std::future<void> left = done->get_future();
-  reactor.Post([this, exiting, done] {
-    acceptor_.reset();
-    ring.SayGoodbye(exiting);
-    exchange.Mute();
-    AwaitFlush(After(kFlushWithin), done);
-  });
+  reactor.Post([this, exiting, done] { SayGoodbye(exiting, [done] { done->set_value(); }); });
   return left;
 }
 
-void Staff::AwaitFlush(Deadline deadline, const std::shared_ptr<std::promise<void>>& done) {
-  if (exchange.flushed() || Clock::now() > deadline) return done->set_value();
-  reactor.After(1ms, [this, deadline, done] { AwaitFlush(deadline, done); });
+void Staff::SayGoodbye(bool exiting, Reactor::Action done) {
+  acceptor_.reset();
+  ring.SayGoodbye(exiting);
+  exchange.Mute();
+  // A new connection takes two round trips.
+  AwaitFlush(After(kFlushWithin + 2 * roster.round_trip), std::move(done));
+}
+
+void Staff::AwaitFlush(Deadline deadline, Reactor::Action done) {
+  if (exchange.flushed() || Clock::now() > deadline) return done();
+  reactor.After(1ms, [this, deadline, done = std::move(done)] { AwaitFlush(deadline, done); });
 }
 
 void Staff::Fail(uint64_t communicator, const absl::Status& cause) {
@@ -70,22 +85,45 @@ void Staff::Fail(uint64_t communicator, const absl::Status& cause) {
   verdict.set_text(
       absl::StrCat(Describe(roster.rank, self.host_name, self.pid), " ", cause.message()));
   ring.Learn(verdict);
+  if (communicator != roster.job || job_failure_) return;
+  job_failure_ = verdict;
+  Log(LogLevel::kError, verdict.text());
+}
+
+void Staff::FailAll(const absl::Status& cause) {
+  Fail(roster.job, cause);
+  for (const auto& [id, book] : shelf.open()) Fail(id, cause);
+}
+
+// Two processes with one rank belong to two jobs, and neither can tell whose the other ranks are.
+void Staff::RefuseDuplicate(FramedConnection& client, const std::string& who) {
+  const std::string cause =
+      absl::StrCat("has a duplicate, ", Printable(who), ", so two jobs may have mixed; give each ",
+                   "process a rank of its own, and each job its own HCCLX_JOB_TOKEN");
+  FailAll(Error(HCCL_E_PARA, cause));
+  client.Send(
+      absl::StrCat(Describe(roster.rank, roster.self().host_name, roster.self().pid), " ", cause));
 }
 
 void Staff::Admit(const Hello& hello, Fd socket) {
-  if (hello.purpose == Hello::kStatus) {
-    status_clients_.push_back(FramedConnection::Adopt(
+  if (hello.purpose == Hello::kStatus || hello.purpose == Hello::kDuplicate) {
+    const auto serve =
+        hello.purpose == Hello::kStatus ? &Staff::ServeStatus : &Staff::RefuseDuplicate;
+    local_clients_.push_back(FramedConnection::Adopt(
         reactor, std::move(socket),
-        {.on_frame = [this](FramedConnection& client,
-                            const std::string& frame) { ServeStatus(client, frame); },
-         .on_close =
-             [this](FramedConnection& client, const absl::Status& /*why*/) {
-               status_clients_.remove(client.shared_from_this());
-             }}));
+        {.on_frame = std::bind_front(serve, this),
+         .on_close = [this](FramedConnection& client, const absl::Status& /*why*/) {
+           local_clients_.remove(client.shared_from_this());
+         }}));
   } else if (hello.from >= roster.members.size()) {
     return;
   } else if (hello.purpose == Hello::kControl) {
     exchange.Adopt(hello.from, std::move(socket));
+    // A rank without descriptors may have had no connection to send that on.
+    if (!job_failure_) return;
+    wire::Note note;
+    *note.mutable_verdict() = *job_failure_;
+    exchange.Send(hello.from, note);
   } else if (hello.purpose < Hello::kControl) {
     const Book* book = shelf.Find(hello.communicator);
     if (book == nullptr || !book->closed()) {

@@ -42,13 +42,18 @@ class Staff {
  private:
   // Fails a communicator on all its ranks. The text of `cause` follows this rank's name.
   void Fail(uint64_t communicator, const absl::Status& cause);
+  // Likewise for all of this rank's communicators.
+  void FailAll(const absl::Status& cause);
+  void SayGoodbye(bool exiting, Reactor::Action done);
   void Admit(const Hello& hello, Fd socket);
   void Dispatch(uint32_t from, const wire::Note& note);
   void ServeStatus(FramedConnection& client, const std::string& frame);
-  void AwaitFlush(Deadline deadline, const std::shared_ptr<std::promise<void>>& done);
+  void RefuseDuplicate(FramedConnection& client, const std::string& who);
+  void AwaitFlush(Deadline deadline, Reactor::Action done);
 
   std::optional<Acceptor> acceptor_;
-  std::list<std::shared_ptr<FramedConnection>> status_clients_;
+  std::list<std::shared_ptr<FramedConnection>> local_clients_;
+  std::optional<wire::Verdict> job_failure_;
   std::thread thread_;
 };
 

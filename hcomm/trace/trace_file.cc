@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/fd.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "hcomm/bootstrap/identity.h"
@@ -72,6 +73,7 @@ absl::StatusOr<std::shared_ptr<TraceFile>> TraceFile::Create(const std::string& 
   if (unmade) return failure(unmade.value());
   const std::string path =
       absl::StrCat(directory, "/", getpid(), "-", absl::Hex(RandomId()), kTraceSuffix);
+  const StdioGuard guard;
   const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (fd < 0) return failure(errno);
   const absl::Cleanup close_fd = [&] { close(fd); };

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/fd.h"
 #include "base/lifetime.h"
 
 namespace hcclx {
@@ -26,6 +27,7 @@ absl::StatusOr<std::shared_ptr<GpuImports>> GpuImports::Of(uint64_t process, int
   if (std::shared_ptr<GpuImports> imports = known.lock()) return imports;
   // A descriptor that came over a socket shares its locks with the owner's. A reopened one does
   // not.
+  const StdioGuard guard;
   const int reopened = open(absl::StrCat("/proc/self/fd/", arena).c_str(), O_RDONLY | O_CLOEXEC);
   if (reopened < 0) return SystemError("cannot reopen the peer's shared memory");
   auto imports = std::make_shared<GpuImports>(reopened, gpu);

@@ -1,5 +1,7 @@
 #include "transport/net/acceptor.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <list>
 
@@ -10,67 +12,130 @@ namespace hcclx {
 namespace {
 
 constexpr Duration kGreetWithin = std::chrono::seconds(20);
-constexpr Duration kRetryAccept = std::chrono::milliseconds(200);
-// Idle connections cannot use up the descriptors: the oldest makes room.
+constexpr Duration kRetryAccept = std::chrono::milliseconds(10);
+// Idle connections cannot use up the descriptors: the oldest makes room. For lack of descriptors it
+// does so only when it has had the time to greet.
 constexpr size_t kMostPending = 256;
+constexpr Duration kEvictAfter = std::chrono::seconds(1);
 
-using PendingSocket = std::shared_ptr<Socket>;
+// A caller that has not greeted yet.
+struct PendingSocket : Socket {
+  using Socket::Socket;
+  const Clock::time_point since = Clock::now();
+};
+
+Fd OpenSpare() {
+  return Fd::Open([] { return open("/", O_PATH | O_CLOEXEC); });
+}
 
 }  // namespace
 
 struct Acceptor::State {
   static awaitable<void> AcceptAll(std::shared_ptr<State> self, Socket& listener) {
     const bool local = LocalAddressOf(listener.fd()).ip.empty();
-    for (error_code error; listener.is_open();) {
-      co_await listener.async_wait(Socket::wait_read, Into(error));
+    while (true) {
+      error_code ignored;
+      co_await listener.async_wait(Socket::wait_read, Into(ignored));
+      if (self->closed) co_return;
       Fd fd = Accept(listener.fd());
-      if (!fd && (errno == EMFILE || errno == ENFILE)) {
-        Log(LogLevel::kError, SystemError("cannot accept a connection").message());
+      if (!fd && !WouldBlock()) {
+        if (errno == EMFILE || errno == ENFILE) self->MakeRoom();
         co_await Sleep(kRetryAccept);
       }
       if (!fd || (local && !PeerIsThisUser(fd))) continue;
-      if (self->pending.size() >= kMostPending) self->pending.front()->Reset();
-      self->pending.push_back(std::make_shared<Socket>(self->reactor, std::move(fd)));
+      if (self->pending.size() >= kMostPending) self->EvictOldest();
+      self->pending.push_back(std::make_shared<PendingSocket>(self->reactor, std::move(fd)));
       Spawn(self->reactor, Greet(self, self->pending.back(), local));
     }
   }
 
-  static awaitable<void> Greet(std::shared_ptr<State> self, PendingSocket socket, bool local) {
+  // The listener's side of what auth.h describes.
+  static awaitable<void> Greet(std::shared_ptr<State> self, std::shared_ptr<PendingSocket> socket,
+                               bool local) {
     asio::steady_timer limit(socket->get_executor(), kGreetWithin);
-    limit.async_wait([socket](error_code) { socket->Reset(); });
+    limit.async_wait([socket](error_code cancelled) {
+      if (!cancelled) socket->Reset();
+    });
     error_code error;
     Hello hello;
-    co_await asio::async_read(*socket, asio::buffer(&hello, sizeof(hello)), Into(error));
+    // Another version's greeting may be shorter.
+    const asio::mutable_buffer all(&hello, sizeof(hello));
+    constexpr size_t kPrefix = offsetof(Hello, from);
+    co_await asio::async_read(*socket, asio::buffer(all, kPrefix), Into(error));
+    const bool ours = !error && hello.magic == Hello::kMagic;
+    const bool current = ours && hello.version == Hello::kProtocolVersion;
+    if (current) co_await asio::async_read(*socket, all + kPrefix, Into(error));
+    // A rank that is stopped after this point is for the heartbeats to judge.
+    limit.cancel();
     self->pending.remove(socket);
-    if (error || !socket->is_open() || hello.magic != Hello::kMagic) co_return;
-    if (self->Allows(hello, socket->fd(), local)) co_return self->admit(hello, socket->Reset());
-    // An empty frame tells another job's rank that retrying is useless.
-    const uint32_t refusal = 0;
-    socket->write_some(asio::buffer(&refusal, sizeof(refusal)), error);
+    if (!ours || error || !socket->is_open()) co_return;
+    if (!current || !self->Allows(hello, socket->fd(), local)) {
+      const uint32_t refusal = 0;
+      socket->write_some(asio::buffer(&refusal, sizeof(refusal)), error);
+      co_return;
+    }
+    if (!local) {
+      const Secret& secret = self->policy.secret;
+      Challenge challenge = {.nonce = RandomSecret()};
+      challenge.proof = Prove(Prover::kListener, secret, hello, challenge.nonce);
+      Proof proof{};
+      co_await asio::async_write(*socket, asio::buffer(&challenge, sizeof(challenge)), Into(error));
+      if (!error) co_await asio::async_read(*socket, asio::buffer(proof), Into(error));
+      if (!SameProof(proof, Prove(Prover::kCaller, secret, hello, challenge.nonce))) co_return;
+    }
+    if (!self->closed) self->admit(hello, socket->Reset());
+    if (!self->closed && hello.purpose != Hello::kStatus) self->RestoreSpare();
   }
 
   bool Allows(const Hello& hello, const Fd& socket, bool local) const {
-    if (hello.version != Hello::kProtocolVersion) return false;
-    if (hello.purpose == Hello::kStatus) return local;
-    const Secret& secret = policy.secret;
-    // No early exit, so that timing tells nothing.
-    if (((hello.secret[0] ^ secret[0]) | (hello.secret[1] ^ secret[1])) != 0) return false;
-    return local || !policy.whitelist || std::ranges::count(*policy.whitelist, PeerIpOf(socket));
+    if (hello.purpose == Hello::kStatus || hello.purpose == Hello::kDuplicate) return local;
+    if (!SameProof(hello.proof, Prove(Prover::kHello, policy.secret, hello))) return false;
+    if (local || !policy.whitelist) return true;
+    const std::string ip = PeerIpOf(socket);
+    if (std::ranges::count(*policy.whitelist, ip) > 0) return true;
+    Log(LogLevel::kWarning, "refused a call from ", ip, ", which is not an address of this job");
+    return false;
+  }
+
+  void EvictOldest() {
+    pending.front()->Reset();
+    pending.pop_front();
+  }
+
+  // The spare lets one more caller in, to learn whether it is a rank and to tell it the cause.
+  void MakeRoom() {
+    if (spare) {
+      spare = Fd();
+    } else if (pending.empty()) {
+      on_exhausted(SystemError("cannot accept a connection"));
+    } else if (Clock::now() - pending.front()->since > kEvictAfter) {
+      EvictOldest();
+    }
+  }
+
+  void RestoreSpare() {
+    if (!spare) spare = OpenSpare();
+    if (!spare && pending.empty()) on_exhausted(SystemError("cannot accept more connections"));
   }
 
   Reactor& reactor;
   const AccessPolicy policy;
   const Admit admit;
+  const OnExhausted on_exhausted;
+  Fd spare = OpenSpare();
+  bool closed = false;
   std::list<Socket> listeners;
-  std::list<PendingSocket> pending;  // Oldest first.
+  std::list<std::shared_ptr<PendingSocket>> pending;  // Oldest first.
 };
 
-Acceptor::Acceptor(Reactor& reactor, AccessPolicy policy, Admit admit)
-    : state_(new State{reactor, std::move(policy), std::move(admit)}) {}
+Acceptor::Acceptor(Reactor& reactor, AccessPolicy policy, Admit admit, OnExhausted on_exhausted)
+    : state_(new State{reactor, std::move(policy), std::move(admit), std::move(on_exhausted)}) {}
 
 Acceptor::~Acceptor() {
+  state_->closed = true;
+  state_->spare = Fd();
   for (Socket& listener : state_->listeners) listener.Reset();
-  for (const PendingSocket& socket : state_->pending) socket->Reset();
+  for (const auto& socket : state_->pending) socket->Reset();
 }
 
 void Acceptor::Serve(Fd listener) {

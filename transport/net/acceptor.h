@@ -1,4 +1,4 @@
-// Accepts connections, and lets through only those that greet with the job's secret.
+// Accepts connections, and lets through only those that prove the job's secret.
 #pragma once
 
 #include <functional>
@@ -22,7 +22,10 @@ class Acceptor {
  public:
   using Admit = std::function<void(const Hello&, Fd)>;
 
-  Acceptor(Reactor& reactor, AccessPolicy policy, Admit admit);
+  // The process has no descriptor left for connections, and strangers do not hold them.
+  using OnExhausted = std::function<void(const absl::Status&)>;
+
+  Acceptor(Reactor& reactor, AccessPolicy policy, Admit admit, OnExhausted on_exhausted);
   ~Acceptor();
 
   void Serve(Fd listener);

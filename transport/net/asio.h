@@ -67,7 +67,8 @@ inline awaitable<void> Sleep(Duration delay) {
   co_await timer.async_wait(use_awaitable);
 }
 
-// Connects and greets. HCCL_E_NOT_FOUND if nobody listens there.
+// Connects and proves the secret. HCCL_E_NOT_FOUND if nobody listens there, or if the listener goes
+// away meanwhile; HCCL_E_PARA if it refuses, or does not know the secret.
 awaitable<absl::Status> Connect(Socket& socket, Connector connector);
 
 }  // namespace hcclx

@@ -5,7 +5,16 @@
 
 namespace hcclx {
 
-Reactor::Reactor() : context_(std::make_unique<Context>()) {}
+Reactor::Reactor() : context_(std::make_unique<Context>()) {
+  // The first timer or socket makes Asio open its descriptors.
+  try {
+    const StdioGuard guard;
+    const asio::steady_timer timer(context_->get_executor());
+  } catch (const boost::system::system_error& error) {
+    throw std::system_error(error.code().value(), std::generic_category(),
+                            "cannot start an event loop" + LimitHint(error.code().value()));
+  }
+}
 
 Reactor::~Reactor() = default;
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "base/log.h"
 #include "transport/net/asio.h"
 
 #include <boost/asio/ip/tcp.hpp>
@@ -20,6 +21,8 @@ using AnyEndpoint = asio::generic::stream_protocol::endpoint;
 
 // Sockets are made here and not by Asio, which cannot make them close-on-exec atomically.
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kKeepaliveSeconds = 60;
+constexpr int kMostKeepaliveProbes = 127;
 
 void SetOption(const Fd& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof(value));
@@ -28,6 +31,7 @@ void SetOption(const Fd& socket, int level, int option, int value) {
 // A socket of the address's family. `endpoint` becomes the address.
 absl::StatusOr<Fd> NewSocket(const Address& address, AnyEndpoint& endpoint) {
   const bool local = !address.local_name.empty();
+  const StdioGuard guard;
   error_code error;
   if (local) {
     endpoint = asio::local::stream_protocol::endpoint('\0' + address.local_name.substr(0, 100));
@@ -42,6 +46,11 @@ absl::StatusOr<Fd> NewSocket(const Address& address, AnyEndpoint& endpoint) {
   // On callers too, whose ports a later job may want to listen on. Accepted sockets inherit these.
   SetOption(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  // Firewalls forget idle connections. Heartbeats judge the peer, so the kernel is slow to give up.
+  SetOption(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  SetOption(fd, IPPROTO_TCP, TCP_KEEPIDLE, kKeepaliveSeconds);
+  SetOption(fd, IPPROTO_TCP, TCP_KEEPINTVL, kKeepaliveSeconds);
+  SetOption(fd, IPPROTO_TCP, TCP_KEEPCNT, kMostKeepaliveProbes);
   return fd;
 }
 
@@ -52,6 +61,33 @@ Address AddressOf(const Fd& socket, decltype(getsockname) get) {
   if (get(socket.get(), endpoint.data(), &length) != 0) return {};
   if (endpoint.data()->sa_family == AF_UNIX) return {};
   return {.ip = endpoint.address().to_string(), .port = endpoint.port()};
+}
+
+void BindSource(const Fd& socket, const std::string& ip) {
+  error_code error;
+  const tcp::endpoint source(asio::ip::make_address(ip, error), 0);
+  if (error || bind(socket.get(), source.data(), source.size()) != 0) {
+    Log(LogLevel::kDebug, "cannot call from ", ip, ", so the kernel picks the address");
+  }
+}
+
+// The caller's side of what auth.h describes.
+awaitable<error_code> Greet(Socket& socket, Hello hello, Secret secret, bool local) {
+  hello.nonce = RandomSecret();
+  hello.proof = Prove(Prover::kHello, secret, hello);
+  error_code error;
+  co_await asio::async_write(socket, asio::buffer(&hello, sizeof(hello)), Into(error));
+  if (error || local) co_return error;
+  Challenge challenge;
+  const size_t got =
+      co_await asio::async_read(socket, asio::buffer(&challenge, sizeof(challenge)), Into(error));
+  if (got == 0) co_return error;
+  if (!SameProof(challenge.proof, Prove(Prover::kListener, secret, hello, challenge.nonce))) {
+    co_return error_code(EKEYREJECTED, boost::system::system_category());
+  }
+  const Proof proof = Prove(Prover::kCaller, secret, hello, challenge.nonce);
+  co_await asio::async_write(socket, asio::buffer(proof), Into(error));
+  co_return error;
 }
 
 // A message with room for two descriptors.
@@ -77,6 +113,7 @@ std::string Address::ToString() const {
 std::string LocalNamePrefix() { return absl::StrCat("hcclx.", geteuid(), "."); }
 
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {
+  const StdioGuard guard;
   asio::io_context context;
   error_code error;
   std::vector<std::string> ips;
@@ -109,7 +146,7 @@ absl::StatusOr<Fd> ListenOnAny(const std::string& ip, std::span<const uint16_t> 
 }
 
 Fd Accept(const Fd& listener) {
-  return Fd(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
+  return Fd::Open([&] { return accept4(listener.get(), nullptr, nullptr, kSocketFlags); });
 }
 
 Address LocalAddressOf(const Fd& socket) { return AddressOf(socket, getsockname); }
@@ -165,6 +202,7 @@ awaitable<absl::Status> Connect(Socket& socket, Connector connector) {
   AnyEndpoint endpoint;
   absl::StatusOr<Fd> fd = NewSocket(address, endpoint);
   if (!fd.ok()) co_return fd.status();
+  if (!local && !connector.source_ip.empty()) BindSource(*fd, connector.source_ip);
   socket.Reset(*std::move(fd));
   error_code error;
   while (true) {
@@ -180,11 +218,16 @@ awaitable<absl::Status> Connect(Socket& socket, Connector connector) {
   if (!error && LocalAddressOf(socket.fd()).ToString() == address.ToString()) {
     error = asio::error::connection_refused;
   }
-  const auto hello = asio::buffer(&connector.hello, sizeof(Hello));
-  if (!error) co_await asio::async_write(socket, hello, Into(error));
+  if (!error) error = co_await Greet(socket, connector.hello, connector.secret, local);
   if (!error) co_return absl::OkStatus();
-  co_return Error(error == asio::error::connection_refused ? HCCL_E_NOT_FOUND : HCCL_E_TCP_CONNECT,
-                  "cannot connect to ", address.ToString(), ": ", error.message());
+  if (error.value() == EKEYREJECTED) {
+    co_return Error(HCCL_E_PARA, address.ToString(), " refused a call from ",
+                    LocalAddressOf(socket.fd()).ip, ", or belongs to another job");
+  }
+  const bool gone = error == asio::error::connection_refused || error == asio::error::eof ||
+                    error == asio::error::connection_reset || error == asio::error::broken_pipe;
+  co_return Error(gone ? HCCL_E_NOT_FOUND : HCCL_E_TCP_CONNECT, "cannot connect to ",
+                  address.ToString(), ": ", error.message());
 }
 
 }  // namespace hcclx

@@ -1,9 +1,8 @@
-// Non-blocking sockets, and the greeting with which every connection begins.
+// Non-blocking sockets.
 #pragma once
 
 #include <sys/socket.h>
 
-#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -12,6 +11,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/status.h"
+#include "transport/net/auth.h"
 
 namespace hcclx {
 
@@ -23,26 +23,6 @@ struct Address {
 
   std::string ToString() const;
 };
-
-using Secret = std::array<uint64_t, 2>;
-
-// Both ends have the same byte order: the magic word would not match otherwise.
-struct Hello {
-  static constexpr uint32_t kMagic = 0x584c4348;
-  static constexpr uint16_t kProtocolVersion = 1;
-  // Purposes. Those of data links count from 0.
-  static constexpr uint16_t kControl = 0xff00;
-  static constexpr uint16_t kRendezvous = 0xff02;
-  static constexpr uint16_t kStatus = 0xff03;  // Needs no secret, but only over a Unix socket.
-
-  uint32_t magic = kMagic;
-  uint16_t version = kProtocolVersion;
-  uint16_t purpose = 0;
-  uint64_t from = 0;
-  uint64_t communicator = 0;
-  Secret secret{};
-};
-static_assert(sizeof(Hello) == 40);
 
 // The prefix of this user's abstract socket names.
 std::string LocalNamePrefix();
@@ -79,6 +59,8 @@ bool WouldBlock();
 struct Connector {
   Address address;
   Hello hello;
+  Secret secret{};
+  std::string source_ip;  // Optional, and ignored if this host cannot call from there.
 };
 
 }  // namespace hcclx

@@ -7,7 +7,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-PARA, UNAVAIL, TIMEOUT, TCP_CONNECT, REMOTE = 1, 7, 9, 11, 21
+PARA, UNAVAIL, SYSCALL, TIMEOUT, TCP_CONNECT, REMOTE = 1, 7, 8, 9, 11, 21
 PAUSED = {"env": {"PAUSE": 1}, "stdin": subprocess.PIPE}
 LOGGED = {"ASCEND_GLOBAL_LOG_LEVEL": 1}
 

@@ -4,6 +4,8 @@ import json
 import shlex
 import shutil
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from startup import (
@@ -16,6 +18,8 @@ from startup import (
     tcp_listeners,
     wait_until_joined,
 )
+
+IMPATIENT = {"HCCL_CONNECT_TIMEOUT": 1}
 
 
 def test_sixteen_ranks_on_two_servers(hcclx, network, ranks, spawn, tmp_path):
@@ -71,7 +75,7 @@ def test_an_address_that_is_not_rank_zeros_needs_the_override(network, ranks):
     hosts = network(2)
     for first, code in [("10.77.0.99", UNAVAIL), ("gone.invalid", TCP_CONNECT)]:
         table = ranks.table((first, 1), ("node1", 1))
-        text = fail(ranks.start("table", table, 0, host=hosts[0]), code)
+        text = fail(ranks.start("table", table, 0, host=hosts[0], env=IMPATIENT), code)
         assert first in text and "HCCLX_ROOT_ADDR" in text
         env = {"HCCLX_ROOT_ADDR": hosts[0].ip}
         succeed([ranks.start("table", table, n, host=hosts[n], env=env) for n in range(2)])
@@ -110,6 +114,59 @@ def test_the_whitelist_keeps_other_hosts_out(network, ranks, tmp_path):
     root, info = ranks.root(2, host=hosts[0], env=env)
     assert "HCCL_WHITELIST_FILE" in fail(ranks.start("root", 1, 2, info, host=hosts[2]), PARA)
     succeed([root, ranks.start("root", 1, 2, info, host=hosts[1], env=env)])
+
+
+def test_without_a_token_only_the_tables_addresses_may_join(network, ranks):
+    hosts = network(3)
+    table = ranks.table((hosts[0].ip, 1), (hosts[1].ip, 1))
+    root = ranks.start("table", table, 0, host=hosts[0])
+    text = fail(ranks.start("table", table, 1, host=hosts[2]), PARA)
+    assert f"a call from {hosts[2].ip}" in text and "set HCCLX_JOB_TOKEN" in text
+    succeed([root, ranks.start("table", table, 1, host=hosts[1])])
+    env = {"HCCLX_JOB_TOKEN": "ours"}
+    succeed([ranks.start("table", table, rank, host=hosts[2 * rank], env=env) for rank in range(2)])
+
+
+def test_a_name_that_resolves_late_is_waited_for(network, ranks):
+    hosts = network(2)
+    entries = hosts[1].hosts_file.read_text()
+    hosts[1].hosts_file.write_text("127.0.0.1 localhost\n")
+    table = ranks.table(("node0", 1), ("node1", 1))
+    early = ranks.start("table", table, 1, host=hosts[1], env={"ASCEND_GLOBAL_LOG_LEVEL": 2})
+    assert any("cannot resolve" in line for line in early.stderr)
+    hosts[1].hosts_file.write_text(entries)
+    succeed([early, ranks.start("table", table, 0, host=hosts[0])])
+
+
+def test_clones_of_one_machine_use_the_network(network, ranks):
+    hosts = network(2)
+    # Hiding the namespace's number leaves the same boot id and nothing else to go by.
+    for host in hosts:
+        host.prefix += ["sh", "-c", 'mount -t tmpfs none /proc/$$/task/$$/ns; exec "$@"', "sh"]
+    root, info = ranks.root(4, host=hosts[0])
+    others = [ranks.start("root", rank, 4, info, host=hosts[rank // 2]) for rank in (1, 2, 3)]
+    assert all(report["dma"] and report["tcp"] for report in succeed([root, *others]))
+
+
+def test_idle_connections_have_a_keepalive_timer(network, ranks):
+    hosts = network(2)
+    table = ranks.table(*((host.ip, 1) for host in hosts))
+    processes = [ranks.start("table", table, n, host=hosts[n], **PAUSED) for n in range(2)]
+    wait_until_joined(processes)
+
+    def timers(host):
+        rows = map(str.split, Path(f"/proc/{host.pid}/net/tcp").read_text().splitlines())
+        return [row[5].split(":") for row in rows if row[3] == "01"]
+
+    # Another timer runs while a heartbeat is in flight. Keepalive is kind 2, in 1/100 s.
+    for _ in range(600):
+        found = timers(hosts[0]) + timers(hosts[1])
+        if len(found) >= 2 and all(kind == "02" and int(left, 16) <= 6000 for kind, left in found):
+            break
+        time.sleep(0.1)
+    else:
+        pytest.fail(f"no keepalive timers: {found}")
+    succeed(processes)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """How jobs start on one machine, and how they fail to."""
 
+import os
 import random
 import signal
 import socket
@@ -10,11 +11,13 @@ from startup import (
     LOGGED,
     PARA,
     REMOTE,
+    SYSCALL,
     TCP_CONNECT,
     TIMEOUT,
     UNAVAIL,
     fail,
     succeed,
+    unix_listeners,
     wait_until_waiting,
 )
 
@@ -154,6 +157,22 @@ def test_a_port_that_is_taken_is_named(ranks):
         port = other.getsockname()[1]
         table = ranks.table((HERE, 1), (HERE, 1), port=port)
         assert f"{HERE}:{port} is in use" in fail(ranks.start("table", table, 0), UNAVAIL)
+
+
+def test_a_rendezvous_that_gets_no_thread_tells_the_ranks(ranks, spawn, port, sanitized):
+    if sanitized:
+        pytest.skip("the sanitizers need threads of their own")
+    # Root has no limit on threads.
+    user = ["--reuid=65534", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    limited = [*(["setpriv", *user] if os.geteuid() == 0 else []), "prlimit", "--nproc=1"]
+    table = ranks.table((HERE, 1), (HERE, 1), port=port)
+    other = ranks.start("table", table, 1)
+    while not any(".lock." in name for name in unix_listeners(other)):
+        time.sleep(0.01)
+    root = spawn([*limited, ranks.program, "table", table, 0])
+    text = fail(other, SYSCALL)
+    assert f"pid {root.pid})" in text and "ulimit -u" in text
+    assert "ulimit -u" in root.communicate(timeout=60)[0]
 
 
 def test_jobs_back_to_back_reuse_a_port_even_after_a_kill(ranks, port):

@@ -18,12 +18,12 @@ from startup import (
 )
 
 HERE = "127.0.0.1"
-DATA, CONTROL, RENDEZVOUS, STATUS = 0, 0xFF00, 0xFF02, 0xFF03
+DATA, CONTROL, RENDEZVOUS, STATUS, DUPLICATE = 0, 0xFF00, 0xFF02, 0xFF03, 0xFF04
 
 
-def hello(lane, version=1):
-    """A greeting from rank 0 that is well formed but for its secret."""
-    return struct.pack("=4sHHQQ16x", b"HCLX", version, lane, 0, 0)
+def hello(lane, version=2):
+    """A greeting from rank 0 that is well formed but for its proof."""
+    return struct.pack("=4sHHQQ64x", b"HCLX", version, lane, 0, 0)
 
 
 def connect(address):
@@ -46,9 +46,9 @@ def reply_to(address, data):
 def pester(address, held):
     """Leaves idle connections in `held`: more than a listener keeps."""
     chance = random.Random(1)
-    greetings = [hello(lane) for lane in (DATA, CONTROL, RENDEZVOUS)] + [hello(STATUS, 99)]
+    greetings = [hello(lane) for lane in (DATA, CONTROL, RENDEZVOUS)] + [hello(STATUS, 1)[:40]]
     if not isinstance(address, str):
-        greetings.append(hello(STATUS))
+        greetings += [hello(STATUS), hello(DUPLICATE)]
     for data in [
         *greetings,
         *(greeting + b"\xff" * 100_000 for greeting in greetings),
@@ -57,7 +57,7 @@ def pester(address, held):
     ]:
         assert reply_to(address, data) in (b"", bytes(4))  # Nothing, or a bare refusal.
     for length in range(270):
-        held.enter_context(connect(address)).sendall(hello(DATA)[: length % 40])
+        held.enter_context(connect(address)).sendall(hello(DATA)[: length % 88])
 
 
 @pytest.mark.parametrize("kind", ["tcp", "unix"])
@@ -75,7 +75,7 @@ def test_garbage_and_idle_connections_before_links_are_made(ranks, port, listene
     table = ranks.table((HERE, 2), (HERE, 2), port=port)
     processes = [ranks.start("table", table, rank, **PAUSED) for rank in range(4)]
     wait_until_joined(processes)
-    (address,) = listeners(processes[3])
+    (address,) = (address for address in listeners(processes[3]) if ".lock." not in address)
     with contextlib.ExitStack() as held:
         pester(address, held)
         succeed(processes)

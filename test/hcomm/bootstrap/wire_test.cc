@@ -145,6 +145,37 @@ TEST(Wire, TheRosterGivesTheRoundTripToOtherHosts) {
   }
 }
 
+TEST(Wire, RanksOfOneControlGroupShareItsQuota) {
+  const Address address = NewAddress();
+  const Fd listener = Listen(address).value();
+  // Ranks 0 and 1 share one core's time on a machine that has many, and rank 2 has its own.
+  for (const int rank : {0, 2}) {
+    const std::jthread server([&] {
+      AwaitInput(listener);
+      const Fd socket = Accept(listener);
+      wire::Rendezvous heard;
+      Receive(socket, sizeof(Hello));
+      ASSERT_TRUE(ReceiveMessage(socket, heard));
+      wire::Rendezvous message;
+      message.mutable_roster()->mutable_salt()->resize(sizeof(Nonce));
+      for (int index = 0; index < 3; ++index) {
+        wire::Member& member = *message.mutable_roster()->add_members();
+        member.set_cpus(std::string(8, '\xff'));
+        member.set_cpu_quota(1);
+        member.set_cpu_group(1 + index / 2);
+        if (index == rank) member.set_local_name(heard.join().member().local_name());
+      }
+      Send(socket, Frame(message.SerializeAsString()));
+    });
+    const Roster roster =
+        JoinRendezvous({.addresses = {address}, .local_ip = "127.0.0.1", .size = 3}, {})
+            .value()
+            .roster;
+    EXPECT_EQ(roster.most_ranks_per_core, 2);
+    EXPECT_EQ(roster.crowded_here, rank == 0);
+  }
+}
+
 void AnswerBadly(const Fd& listener, std::mt19937& random) {
   AwaitInput(listener);
   const Fd socket = Accept(listener);
@@ -158,7 +189,7 @@ void AnswerBadly(const Fd& listener, std::mt19937& random) {
     message.mutable_failure()->set_code(static_cast<int32_t>(random() % 4 - 1));
   } else {
     wire::Roster& roster = *message.mutable_roster();
-    roster.mutable_secret()->Resize(random() % 4 == 0 ? random() % 4 : 2, 1);
+    roster.mutable_salt()->resize(random() % 4 == 0 ? random() % 40 : sizeof(Nonce));
     roster.add_members()->set_local_name(heard.join().member().local_name());
     roster.add_members()->set_cpus(std::string(random() % 200, '\1'));
   }

@@ -266,3 +266,11 @@ def test_a_bad_fault_is_refused(puppets, text):
     (rank,) = puppets(1, HCCLX_FAULT=text)
     reply = rank.run(f"init size=1 rank=0 info={rank.run('rootinfo').text}")
     assert reply.code == 1 and "HCCLX_FAULT" in reply.text and "kill:rank=R:call=N" in reply.text
+
+
+def test_either_rank_sends_and_exits_before_the_other_makes_a_call(job, transport):
+    for sender in (0, 1):
+        ranks = job(2)
+        ranks.only(sender).succeed(f"send count=8 root={1 - sender}")
+        ranks.only(sender).finish()
+        ranks.but(sender).succeed(f"recv count=8 root={sender}")

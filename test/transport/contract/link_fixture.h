@@ -94,10 +94,12 @@ class LinkContract : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
     for (const int end : {0, 1}) {
-      acceptors_[end].emplace(reactor_, AccessPolicy{kSecret},
-                              [this, end](const Hello& hello, Fd socket) {
-                                connectors_[end]->Accept(hello, ends_[1 - end], std::move(socket));
-                              });
+      acceptors_[end].emplace(
+          reactor_, AccessPolicy{kSecret},
+          [this, end](const Hello& hello, Fd socket) {
+            connectors_[end]->Accept(hello, ends_[1 - end], std::move(socket));
+          },
+          [](const absl::Status& cause) { ADD_FAILURE() << cause; });
       ends_[end].local = {.local_name = absl::StrCat("hcclx-link-contract-", getpid(), "-", end)};
       acceptors_[end]->Serve(Listen(ends_[end].local).value());
       Fd listener = Listen({.ip = "127.0.0.1"}).value();

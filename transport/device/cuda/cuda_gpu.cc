@@ -10,6 +10,7 @@
 
 #include "base/backoff.h"
 #include "base/data_type.h"
+#include "base/fd.h"
 #include "base/lifetime.h"
 #include "base/settings.h"
 #include "transport/device/cuda/driver.h"
@@ -43,6 +44,7 @@ class CudaGpu final : public Gpu {
   explicit CudaGpu(const Driver& driver) : driver_(driver) {}
 
   absl::Status Open(int ordinal) {
+    const StdioGuard guard;  // A context opens device files.
     ordinal_ = ordinal;
     // A bad variable is named when a communicator is made.
     patience_ = ReadSettings().value_or(Settings()).exec_timeout;

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "base/fd.h"
 #include "base/lifetime.h"
 
 namespace hcclx::cuda {
@@ -19,6 +20,7 @@ absl::Status Load(Driver& driver) {
   const auto missing = [] {
     return Unusable(absl::StrCat("there is no usable driver: ", dlerror()));
   };
+  const StdioGuard guard;
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) return missing();
 // cuda.h turns a name into its current version, such as cuMemAlloc_v2, before it is quoted.
