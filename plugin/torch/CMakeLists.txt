@@ -15,7 +15,7 @@ list(POP_FRONT facts torch_version torch_dir python_prefix)
 
 set(package ${PROJECT_BINARY_DIR}/python/hcclx)
 Python_add_library(hcclx_torch MODULE WITH_SOABI
-  group_state.cc module.cc op_queue.cc runtime.cc thread_pool.cc)
+  group_state.cc module.cc op_queue.cc poller.cc runtime.cc thread_pool.cc)
 set_target_properties(hcclx_torch PROPERTIES
   OUTPUT_NAME _backend LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH "")  # torch is imported first, so its libraries are loaded already.

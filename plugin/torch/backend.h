@@ -7,7 +7,9 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "plugin/torch/coalesced_work.h"
 #include "plugin/torch/collectives.h"
+#include "plugin/torch/messages.h"
 #include "plugin/torch/rendezvous.h"
 #include "plugin/torch/work.h"
 
@@ -23,8 +25,11 @@ inline at::Tensor AllocateZeroCopy(int64_t count, at::ScalarType type) {
   void* data = nullptr;
   CheckAcl(UsesGpu() ? api.aclrtMallocHost(&data, bytes)
                      : api.aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
-  return at::from_blob(
-      data, {count}, [](void* freed) { api.aclrtFree(freed); }, type);
+  // A forked child has the tensor, but not the allocation.
+  const auto release = [generation = ForkGeneration()](void* freed) {
+    if (generation == ForkGeneration()) (UsesGpu() ? api.aclrtFreeHost : api.aclrtFree)(freed);
+  };
+  return at::from_blob(data, {count}, release, type);
 }
 
 class Backend final : public c10d::Backend {
@@ -50,7 +55,7 @@ class Backend final : public c10d::Backend {
 
   ~Backend() override {
     const WithoutGil unlocked;
-    group()->Close();
+    group()->CloseOrWarn(/*failing=*/false, IgnoreInterrupts);
   }
 
   const std::string getBackendName() const override { return settings_.name; }
@@ -79,9 +84,26 @@ class Backend final : public c10d::Backend {
   void abort() override { group()->Abort(); }
 
   void shutdown() override {
+    const bool failing = ProgramIsFailing();
     const WithoutGil unlocked;
-    group()->FlushCollectives(CheckSignals);
-    group()->Close();
+    if (const std::exception_ptr error = group()->Close(failing, CheckSignals)) {
+      std::rethrow_exception(error);
+    }
+  }
+
+  // Operations need no batch to run side by side, so a block only collects them. supportsCoalescing
+  // stays false: batch_isend_irecv then returns a work for each message, as it does with Gloo.
+  void startCoalescing() override {
+    CoalescedWork::Works abandoned;  // By a block that raised. Releasing them can take the GIL.
+    const std::lock_guard lock(coalesced_mutex_);
+    abandoned.swap(coalesced_);
+    coalescing_thread_ = std::this_thread::get_id();
+  }
+
+  WorkPtr endCoalescing() override {
+    const std::lock_guard lock(coalesced_mutex_);
+    coalescing_thread_ = std::thread::id();
+    return c10::make_intrusive<CoalescedWork>(rank_, std::exchange(coalesced_, {}));
   }
 
   // DDP takes its buckets from here if DDP_DISABLE_COMM_MEM is 0.
@@ -129,7 +151,8 @@ class Backend final : public c10d::Backend {
       if (std::ranges::count(alive, rank) == 0) lost.push_back(rank);
     }
     if (lost.empty()) {
-      group_.exchange(survivors)->Close();
+      group_.exchange(survivors)->CloseOrWarn(/*failing=*/true, CheckSignals);
+      self_messages_->Clear();
     } else {
       survivors_ = std::move(survivors);
     }
@@ -279,7 +302,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     return Collective({OpType::BARRIER, "barrier"}, {}, options,
-                      [](OpBuilder& builder) { builder.Call(api.HcclBarrier); });
+                      [](OpBuilder& builder) { builder.Call({}, api.HcclBarrier); });
   }
 
   // Every rank that arrives learns of all that do not, so `wait_all_ranks` changes nothing.
@@ -292,7 +315,7 @@ class Backend final : public c10d::Backend {
     CheckRank(peer);
     OpBuilder builder(rank_, size_, DeviceOf(tensors, {}));
     const BelowAutograd guard;
-    Send(builder, Single(tensors), peer, tag);
+    Send(builder, Single(tensors), peer, tag, self_messages_);
     return Launch(group(), {OpType::SEND, "send", tensors}, builder,
                   {.result = MakeResult(tensors), .key = MessageKey{true, peer, tag}});
   }
@@ -380,7 +403,7 @@ class Backend final : public c10d::Backend {
     OpBuilder builder(rank_, size_, DeviceOf(info.inputs, {}));
     const BelowAutograd guard;
     Receive(builder, Single(result->tensors), {result, &result->source_rank}, tag,
-            group()->timeout());
+            group()->timeout(), self_messages_);
     return Launch(group(), info, builder, {.result = result, .key = MessageKey{false, peer, tag}});
   }
 
@@ -391,19 +414,26 @@ class Backend final : public c10d::Backend {
     for (const at::Tensor& tensor : options.result->tensors) {
       if (tensor.defined() && tensor.is_cuda()) options.result->gpus = {tensor.device()};
     }
-    if (options.timeout > Milliseconds::zero())
+    if (options.timeout > Milliseconds::zero()) {
       group->SetOperationTimeout(*operation, options.timeout);
+    }
+    operation->key = options.key;
+    operation->large = options.key && info.inputs[0].nbytes() > kLargestSmallMessage;
     const bool profiled = at::hasCallbacks();
     const auto work = c10::make_intrusive<Work>(
         rank_, info.type, profiled ? (settings_.name + ":" + info.title).c_str() : nullptr,
         profiled ? std::optional(info.inputs.vec()) : std::nullopt, operation,
         std::move(options.result));
-    const std::shared_ptr<OpQueue> queue = group->Push(operation, options.key);
+    const std::shared_ptr<OpQueue> queue = group->Push(operation);
     work->SetQueue(queue, group->collectives_issued());
     if (options.blocking) {
       work->wait(kNoTimeout);
     } else {
       queue->Start();
+    }
+    if (coalescing_thread_ == std::this_thread::get_id()) {
+      const std::lock_guard lock(coalesced_mutex_);
+      coalesced_.emplace_back(work);
     }
     return work;
   }
@@ -412,6 +442,11 @@ class Backend final : public c10d::Backend {
   const c10::intrusive_ptr<Options> options_;
   std::atomic<std::shared_ptr<GroupState>> group_;
   std::shared_ptr<GroupState> survivors_;
+  const std::shared_ptr<SelfMessages> self_messages_ = std::make_shared<SelfMessages>();
+
+  std::mutex coalesced_mutex_;
+  std::atomic<std::thread::id> coalescing_thread_;
+  CoalescedWork::Works coalesced_;
 };
 
 }  // namespace hcclx::pytorch

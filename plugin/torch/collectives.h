@@ -48,16 +48,18 @@ inline void CheckPerRank(const OpBuilder& builder, at::TensorList list,
 
 inline void Broadcast(OpBuilder& builder, const at::Tensor& tensor, int root) {
   const bool sends = builder.rank() == root;
-  builder.Call([=, data = sends ? builder.Read(tensor) : builder.Write(tensor)](auto... where) {
-    return api.HcclBroadcast(sends ? data.input() : data.output(), data.count(), data.type, root,
-                             where...);
-  });
+  builder.Call(TypeLabel(tensor),
+               [=, data = sends ? builder.Read(tensor) : builder.Write(tensor)](auto... where) {
+                 return api.HcclBroadcast(sends ? data.input() : data.output(), data.count(),
+                                          data.type, root, where...);
+               });
 }
 
 inline void AllReduce(OpBuilder& builder, const at::Tensor& tensor, const c10d::ReduceOp& op) {
   const Reduction reduction(op, tensor.scalar_type(), builder.size());
-  builder.Call([data = reduction.StoreResult(builder, reduction.Read(builder, tensor), tensor),
-                op = reduction.op()](auto... where) {
+  builder.Call(reduction.label(), [data = reduction.StoreResult(
+                                       builder, reduction.Read(builder, tensor), tensor),
+                                   op = reduction.op()](auto... where) {
     return api.HcclAllReduce(data.output(), data.output(), data.count(), data.type, op, where...);
   });
 }
@@ -68,7 +70,7 @@ inline void Reduce(OpBuilder& builder, const at::Tensor& tensor, const c10d::Red
   const Buffer data = reduction.Read(builder, tensor);
   const bool receives = builder.rank() == root;
   if (receives) reduction.StoreResult(builder, data, tensor);
-  builder.Call([=, op = reduction.op()](auto... where) {
+  builder.Call(reduction.label(), [=, op = reduction.op()](auto... where) {
     void* buffer = receives ? data.output() : data.input();
     return api.HcclReduce(buffer, buffer, data.count(), data.type, op, root, where...);
   });
@@ -88,7 +90,7 @@ inline void AllGather(OpBuilder& builder, at::TensorList outputs, const at::Tens
   CheckSize(outputs[builder.rank()], 1, input);
   const Buffer in = builder.Read(input);
   const Buffer out = builder.WriteAll(outputs, input.scalar_type());
-  builder.Call([=, blocks = Blocks(outputs, out)](auto... where) {
+  builder.Call(TypeLabel(input), [=, blocks = Blocks(outputs, out)](auto... where) {
     return CallAllGather(out, in, blocks, where...);
   });
 }
@@ -97,14 +99,14 @@ inline void AllGather(OpBuilder& builder, const at::Tensor& output, const at::Te
   CheckSize(output, builder.size(), input);
   const Buffer in = builder.Read(input);
   const Buffer out = builder.Write(output);
-  builder.Call([=](auto... where) {
+  builder.Call(TypeLabel(input), [=](auto... where) {
     return api.HcclAllGather(in.input(), out.output(), in.count(), in.type, where...);
   });
 }
 
 inline void CallReduceScatter(OpBuilder& builder, const Buffer& out, const Buffer& in,
-                              HcclReduceOp op) {
-  builder.Call([=](auto... where) {
+                              const Reduction& reduction) {
+  builder.Call(reduction.label(), [=, op = reduction.op()](auto... where) {
     return api.HcclReduceScatter(in.input(), out.output(), out.count(), in.type, op, where...);
   });
 }
@@ -117,8 +119,8 @@ inline void ReduceScatter(OpBuilder& builder, const at::Tensor& output, at::Tens
   const Buffer in = reduction.ReadAll(builder, inputs);
   const Buffer out = reduction.Write(builder, output);
   const Blocks blocks(inputs, in);
-  if (blocks.even()) return CallReduceScatter(builder, out, in, reduction.op());
-  builder.Call([=, op = reduction.op()](auto... where) {
+  if (blocks.even()) return CallReduceScatter(builder, out, in, reduction);
+  builder.Call(reduction.label(), [=, op = reduction.op()](auto... where) {
     return api.HcclReduceScatterV(in.input(), blocks.counts.data(), blocks.offsets.data(),
                                   out.output(), out.count(), in.type, op, where...);
   });
@@ -129,15 +131,15 @@ inline void ReduceScatter(OpBuilder& builder, const at::Tensor& output, const at
   CheckSize(input, builder.size(), output);
   const Reduction reduction(op, output.scalar_type(), builder.size());
   const Buffer in = reduction.Read(builder, input);
-  CallReduceScatter(builder, reduction.Write(builder, output), in, reduction.op());
+  CallReduceScatter(builder, reduction.Write(builder, output), in, reduction);
 }
 
-inline void CallAllToAll(OpBuilder& builder, const Buffer& out, const Blocks& received,
-                         const Buffer& input, const Blocks& sent) {
+inline void CallAllToAll(OpBuilder& builder, std::string label, const Buffer& out,
+                         const Blocks& received, const Buffer& input, const Blocks& sent) {
   // The runtime copes with any overlap, but refuses two buffers that start at one address.
   const bool same = input.input() == out.input();
   const Buffer in = same ? builder.CopyOf(input.tensor, input.tensor.scalar_type()) : input;
-  builder.Call([=](auto... where) {
+  builder.Call(std::move(label), [=](auto... where) {
     return api.HcclAlltoAllV(in.input(), sent.counts.data(), sent.offsets.data(), in.type,
                              out.output(), received.counts.data(), received.offsets.data(), in.type,
                              where...);
@@ -151,7 +153,7 @@ inline void AllToAll(OpBuilder& builder, at::TensorList outputs, at::TensorList 
   CheckSize(outputs[builder.rank()], 1, inputs[builder.rank()]);
   const Buffer in = builder.ReadAll(inputs, inputs[0].scalar_type());
   const Buffer out = builder.WriteAll(outputs, inputs[0].scalar_type());
-  CallAllToAll(builder, out, Blocks(outputs, out), in, Blocks(inputs, in));
+  CallAllToAll(builder, TypeLabel(in.tensor), out, Blocks(outputs, out), in, Blocks(inputs, in));
 }
 
 // Cuts the first dimension, evenly if there are no splits.
@@ -175,7 +177,7 @@ inline void AllToAll(OpBuilder& builder, const at::Tensor& output, const at::Ten
   const Buffer in = builder.Read(input);
   const Buffer out = builder.Write(output);
   // Always the uneven call: a rank whose own blocks are even cannot tell that all ranks' are.
-  CallAllToAll(builder, out, SplitRows(out, output_splits, builder.size()), in,
+  CallAllToAll(builder, TypeLabel(input), out, SplitRows(out, output_splits, builder.size()), in,
                SplitRows(in, input_splits, builder.size()));
 }
 
@@ -186,7 +188,9 @@ inline void CallGather(OpBuilder& builder, const Buffer& out, const Buffer& in, 
     sent.Append(peer == root ? in.count() : 0);
     received.Append(builder.rank() == root ? in.count() : 0);
   }
-  CallAllToAll(builder, out, received, in, sent);
+  std::string label =
+      "gather of " + TypeName(in.tensor.scalar_type()) + " to rank " + std::to_string(root);
+  CallAllToAll(builder, std::move(label), out, received, in, sent);
 }
 
 inline void CheckListAtRoot(const OpBuilder& builder, at::TensorList list, const at::Tensor& block,
@@ -213,36 +217,15 @@ inline void Gather(OpBuilder& builder, const at::Tensor& output, const at::Tenso
 inline void Scatter(OpBuilder& builder, const at::Tensor& output, at::TensorList inputs, int root) {
   CheckListAtRoot(builder, inputs, output, root);
   const Buffer in = builder.ReadAll(inputs, output.scalar_type());
-  builder.Call([=, out = builder.Write(output)](auto... where) {
+  builder.Call(TypeLabel(output), [=, out = builder.Write(output)](auto... where) {
     return api.HcclScatter(in.input(), out.output(), out.count(), out.type, root, where...);
   });
 }
 
-// The runtime drops an empty message, but PyTorch's arrives and has a sender. It takes one byte.
-inline Buffer Message(Buffer data) {
-  return data.count() > 0 ? std::move(data) : Buffer(at::empty({1}, at::kByte).zero_());
-}
-
-inline void Send(OpBuilder& builder, const at::Tensor& tensor, int peer, int tag) {
-  builder.Call([=, data = Message(builder.Read(tensor))](auto... where) {
-    return api.HcclxSend(data.input(), data.count(), data.type, peer, tag, where...);
-  });
-}
-
-// If `*peer` is negative, takes the first message to come, and sets it to the sender.
-inline void Receive(OpBuilder& builder, const at::Tensor& tensor,
-                    const std::shared_ptr<int32_t>& peer, int tag, Milliseconds timeout) {
-  if (*peer < 0) {
-    builder.Add([=, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {
-      Check(api.HcclxProbe(comm, tag, peer.get()));
-      if (*peer >= 0) return StepResult::kFinished;
-      if (Clock::now() < deadline) return StepResult::kRetry;
-      Fail(c10::str("no rank sent a message with tag ", tag, " within the group's timeout"));
-    });
-  }
-  builder.Call([=, data = Message(builder.Write(tensor))](auto... where) {
-    return api.HcclxRecv(data.output(), data.count(), data.type, *peer, tag, where...);
-  });
+inline at::Tensor Coalesced(const at::Tensor& sparse) {
+  at::Tensor sum;
+  InDefaultFloatMode(sparse, [&] { sum = sparse.coalesce(); });
+  return sum;
 }
 
 // Gathers every rank's entries, and adds them up in rank order.
@@ -256,19 +239,22 @@ inline void AllReduceSparse(OpBuilder& builder, const at::Tensor& tensor,
     std::array<at::Tensor, 2> indices, values;
   };
   const auto state = std::make_shared<State>();
+  const std::string label =
+      c10::str("sparse SUM of ", TypeName(tensor.scalar_type()), " ", tensor.sizes(), " with ",
+               tensor.sparse_dim(), " sparse dimensions");
   const Buffer own_count = builder.Scratch({1}, at::kLong);
   const Buffer counts = builder.Scratch({builder.size()}, at::kLong);
   builder.Compute([=] {
-    const at::Tensor own = tensor.coalesce();
+    const at::Tensor own = Coalesced(tensor);
     own_count.tensor.fill_(own._nnz());
     state->indices[0] = own._indices().t().contiguous();
     state->values[0] = own._values().contiguous();
   });
-  builder.Call([=](auto... where) {
+  builder.Call(label, [=](auto... where) {
     return api.HcclAllGather(own_count.input(), counts.output(), 1, counts.type, where...);
   });
   for (std::array<at::Tensor, 2>* rows : {&state->indices, &state->values}) {
-    builder.Call([state, rows, counts](auto... where) {
+    builder.Call(label, [state, rows, counts](auto... where) {
       const at::IntArrayRef splits(counts.tensor.const_data_ptr<int64_t>(), counts.count());
       auto& [own, all] = *rows;
       std::vector<int64_t> sizes = own.sizes().vec();
@@ -285,9 +271,8 @@ inline void AllReduceSparse(OpBuilder& builder, const at::Tensor& tensor,
                         "hcclx: another rank's sparse tensor does not fit in shape ",
                         tensor.sizes());
     }
-    tensor.copy_(
-        at::_sparse_coo_tensor_unsafe(indices, state->values[1], tensor.sizes(), tensor.options())
-            .coalesce());
+    tensor.copy_(Coalesced(at::_sparse_coo_tensor_unsafe(indices, state->values[1], tensor.sizes(),
+                                                         tensor.options())));
   });
 }
 

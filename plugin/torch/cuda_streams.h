@@ -45,9 +45,7 @@ inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeo
     do {
       if (event->query()) return StepResult::kFinished;
     } while (Clock::now() < start + kSpinFor);
-    HcclResult error = HCCL_SUCCESS;
-    Check(api.HcclGetCommAsyncError(comm, &error));
-    Check(error);
+    CheckAsyncError(comm);
     if (start < deadline) return StepResult::kRetry;
     // Later operations must not take this one's place in the order.
     api.HcclxCommAbort(comm);

@@ -7,21 +7,12 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "base/lifetime.h"
 #include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
-
-struct MessageKey {
-  static constexpr int kAnyPeer = -1;
-
-  bool sends;
-  int peer;
-  int tag;
-
-  auto operator<=>(const MessageKey&) const = default;
-};
 
 class GroupState : public std::enable_shared_from_this<GroupState> {
  public:
@@ -29,7 +20,7 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   static std::shared_ptr<GroupState> Create(HcclComm comm, Milliseconds timeout);
 
   // Ends every group and callback, so that no thread of ours meets a finalizing interpreter.
-  static void CloseAll(InterruptCheck check_interrupt);
+  static void CloseAll(bool failing, InterruptCheck check_interrupt);
 
   GroupState(HcclComm comm, Milliseconds timeout);
 
@@ -42,9 +33,8 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   // Gives a collective its own timeout.
   void SetOperationTimeout(Operation& operation, Milliseconds timeout);
 
-  // Queues a message, or with no key a collective. Follow it with Start or Wait on the queue.
-  std::shared_ptr<OpQueue> Push(std::shared_ptr<Operation> operation,
-                                std::optional<MessageKey> key);
+  // Follow it with Start or Wait on the queue that it returns.
+  std::shared_ptr<OpQueue> Push(std::shared_ptr<Operation> operation);
 
   void HostBarrier(Milliseconds timeout, InterruptCheck check_interrupt);
 
@@ -54,14 +44,30 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   HcclResult AsyncError();
   void Abort();
 
-  // Waits for the collectives in flight, which the group's timeout bounds.
-  void FlushCollectives(InterruptCheck check_interrupt);
+  // Waits for what is in flight, frees everything, and warns of each kind of work that it dropped.
+  //
+  // Collectives and sends have the group's timeout. Receives have until none has moved for two
+  // seconds. If the program is `failing`, or left a wait by an interrupt, all have two seconds.
+  // Then, or at an interrupt, the group is aborted.
+  //
+  // Returns an error of which the program would not learn otherwise, such as that the ranks' calls
+  // differed. Throws only what `check_interrupt` throws.
+  [[nodiscard]] std::exception_ptr Close(bool failing, InterruptCheck check_interrupt);
 
-  // Gives what is in flight a moment to end, aborts it if it does not, and frees everything.
-  void Close();
+  // For where nobody can catch an error: prints it.
+  void CloseOrWarn(bool failing, InterruptCheck check_interrupt);
 
  private:
-  void Close(Clock::time_point grace_ends);
+  using Queues = std::vector<std::shared_ptr<OpQueue>>;
+  enum class Which : uint8_t { kAll, kReceives, kCollectivesAndSends };
+
+  Queues SelectQueues(Which which);
+  void StopAccepting();
+  bool FinishCollectivesAndSends(Clock::time_point deadline, InterruptCheck check_interrupt);
+  void SubmitReceives(Clock::time_point deadline, InterruptCheck check_interrupt);
+  std::exception_ptr Destroy(Clock::time_point deadline, InterruptCheck check_interrupt,
+                             std::exception_ptr& interrupt);
+  size_t WarnOfFailures(Which which, const char* what);
   void CallInterruptibly(std::function<void()> call, InterruptCheck check_interrupt);
   std::shared_ptr<OpQueue> QueueFor(MessageKey key);
   HcclResult ApplyTimeout(Milliseconds timeout);
@@ -78,8 +84,13 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   const std::shared_ptr<OpQueue> collectives_;
 
   std::mutex mutex_;
-  std::atomic<bool> closed_{false};
+  std::atomic<bool> closing_{false};
+  std::atomic<bool> closed_{false};  // It takes no more operations.
+  bool aborted_ = false;
+  bool destroyed_ = false;
   std::map<MessageKey, std::shared_ptr<OpQueue>> messages_;
+  Queues spare_queues_;
+  size_t collect_spares_at_ = 0;
 };
 
 }  // namespace hcclx::pytorch

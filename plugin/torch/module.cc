@@ -11,8 +11,11 @@ PYBIND11_MODULE(_backend, module) {
   using ReleaseGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
   module.def("load_runtime", &LoadRuntime);
-  module.def(
-      "close_all", [] { GroupState::CloseAll(CheckSignals); }, ReleaseGil());
+  module.def("close_all", [] {
+    const bool failing = ProgramIsFailing();
+    const WithoutGil unlocked;
+    GroupState::CloseAll(failing, CheckSignals);
+  });
   module.def("allocate", &AllocateZeroCopy, ReleaseGil());
   module.def("create",
              [](const std::string& name, const std::string& group_name,
@@ -23,6 +26,9 @@ PYBIND11_MODULE(_backend, module) {
                    Backend::Settings{name, store, overlap},
                    Rendezvous(*store, group_name, rank, size, timeout));
              });
+  module.def("is_hcclx", [](const BackendPtr& backend) {
+    return dynamic_cast<Backend*>(backend.get()) != nullptr;
+  });
   module.def("find_lost_ranks", [](const BackendPtr& backend, Milliseconds timeout) {
     auto* ours = dynamic_cast<Backend*>(backend.get());
     TORCH_CHECK_TYPE(ours != nullptr, "the group's backend is ", backend->getBackendName(),

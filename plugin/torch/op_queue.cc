@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "plugin/torch/poller.h"
 #include "plugin/torch/thread_pool.h"
 
 namespace hcclx::pytorch {
@@ -11,12 +12,26 @@ namespace {
 
 constexpr Milliseconds kNoWait{0};
 constexpr std::chrono::microseconds kShortestRetry{20};
+constexpr int kMostPollsInARow = 16;
+// Longer than a poll that finds nothing, and shorter than one that copies a tile.
+constexpr std::chrono::microseconds kSlowPoll{4};
+
+uint64_t BytesSent(HcclComm comm) {
+  uint64_t dma = 0, tcp = 0;
+  api.HcclxCommGetBytesSent(comm, "dma", &dma);
+  api.HcclxCommGetBytesSent(comm, "tcp", &tcp);
+  return dma + tcp;
+}
 
 }  // namespace
 
-OpQueue::OpQueue(HcclComm comm) : comm_(comm) {
+OpQueue::OpQueue(HcclComm comm, Kind kind) : comm_(comm), kind_(kind) {
   BindThread();
-  CheckAcl(api.aclrtCreateStream(&stream_));
+  if (kind == Kind::kMessages) {
+    Check(api.HcclxCreatePolledStream(&stream_));
+  } else {
+    CheckAcl(api.aclrtCreateStream(&stream_));
+  }
 }
 
 void OpQueue::Push(std::shared_ptr<Operation> operation) {
@@ -28,10 +43,12 @@ void OpQueue::Start() {
   Poll();
   const Lock lock(mutex_);
   if (operations_.empty()) return;
-  // The runtime needs no help with a last call that is on the stream already.
+  // A stream's own thread finishes a last call that is on it already.
   const Operation& first = *operations_.front();
-  if (driven_ || operations_.size() > 1 || first.next_step_ < first.steps.size())
+  if (kind_ == Kind::kMessages || driven_ || operations_.size() > 1 ||
+      first.next_step_ < first.steps.size()) {
     RunInBackgroundLocked();
+  }
 }
 
 void OpQueue::Poll() {
@@ -40,30 +57,66 @@ void OpQueue::Poll() {
   }
 }
 
+OpQueue::PollResult OpQueue::PollIfUnattended() {
+  PollResult result;
+  Lock lock(mutex_);
+  for (int polls = 0; polls < kMostPollsInARow; ++polls) {
+    if (waiters_ > 0 || driven_ || operations_.empty()) break;
+    result.polled = true;
+    result.large |= operations_.front()->large;
+    if (!PollShowsProgress(lock)) break;
+    ++result.advances;
+    ++progress_;
+  }
+  result.empty = operations_.empty();
+  in_background_ = !result.empty;
+  return result;
+}
+
+// A query says only whether a stream is done, but the poller must not pause in the middle of a
+// large message. A wrong guess here costs time, and nothing else.
+bool OpQueue::PollShowsProgress(Lock& lock) {
+  if (!operations_.front()->large) return AdvanceFirst(lock, kNoWait);
+  if (operations_.front()->key->sends) {
+    const uint64_t before = BytesSent(comm_);
+    return AdvanceFirst(lock, kNoWait) || BytesSent(comm_) != before;
+  }
+  // Twice, because a cold cache makes one poll slow too.
+  for (int polls = 0; polls < 2; ++polls) {
+    const Clock::time_point start = Clock::now();
+    if (AdvanceFirst(lock, kNoWait)) return true;
+    if (Clock::now() - start < kSlowPoll) return false;
+  }
+  return true;
+}
+
 bool OpQueue::Wait(const Operation& operation, Clock::time_point deadline,
                    InterruptCheck check_interrupt) {
   Clock::time_point now = Clock::now();
   Clock::time_point next_check = now + kCheckInterval;
-  while (true) {
-    {
-      Lock lock(mutex_);
-      if (operation.done) return true;
-      if (now >= deadline) {
-        RunInBackgroundLocked();
-        return false;
-      }
-      AdvanceFirst(lock, std::chrono::ceil<Milliseconds>(std::min(deadline, next_check) - now));
-      if (operation.done) return true;
-    }
+  std::exception_ptr interrupt;
+  Lock lock(mutex_);
+  ++waiters_;
+  while (!operation.done && now < deadline && !interrupt) {
+    AdvanceFirst(lock, std::chrono::ceil<Milliseconds>(std::min(deadline, next_check) - now));
+    if (operation.done) break;
     if (now = Clock::now(); now < next_check) continue;
     next_check = now + kCheckInterval;
+    --waiters_;  // The check can wait long for the GIL, or run a signal handler that blocks.
+    lock.unlock();
     try {
       check_interrupt();
-    } catch (...) {
-      RunInBackground();
-      throw;
+    } catch (const std::exception&) {
+      interrupt = std::current_exception();
     }
+    lock.lock();
+    ++waiters_;
   }
+  --waiters_;
+  if (!operation.done || kind_ == Kind::kMessages) RunInBackgroundLocked();
+  if (!interrupt) return operation.done;
+  interrupted_ = !operations_.empty();
+  std::rethrow_exception(interrupt);
 }
 
 bool OpQueue::Flush(Clock::time_point deadline, InterruptCheck check_interrupt) {
@@ -92,7 +145,13 @@ void OpQueue::RunInBackground() {
 }
 
 void OpQueue::RunInBackgroundLocked() {
-  if (operations_.empty() || std::exchange(in_background_, true)) return;
+  if (operations_.empty()) return;
+  if (kind_ == Kind::kMessages) {
+    if (!in_background_) Poller::Get().Add(*operations_.front()->key, shared_from_this());
+    in_background_ = true;
+    return Poller::Get().Wake(operations_.front()->large);
+  }
+  if (std::exchange(in_background_, true)) return;
   ThreadPool::Get().Run([queue = shared_from_this()] {
     Lock lock(queue->mutex_);
     while (!queue->operations_.empty()) queue->AdvanceFirst(lock, kCheckInterval);
@@ -103,6 +162,26 @@ void OpQueue::RunInBackgroundLocked() {
 bool OpQueue::idle() {
   const Lock lock(mutex_);
   return operations_.empty();
+}
+
+bool OpQueue::interrupted() {
+  const Lock lock(mutex_);
+  return interrupted_;
+}
+
+uint64_t OpQueue::progress() {
+  const Lock lock(mutex_);
+  return progress_;
+}
+
+bool OpQueue::HasUnsubmitted() {
+  const Lock lock(mutex_);
+  return !operations_.empty() && !operations_.back()->submitted_;
+}
+
+OpQueue::Failures OpQueue::TakeFailures() {
+  const Lock lock(mutex_);
+  return std::exchange(failures_, {});
 }
 
 void OpQueue::Close() {
@@ -136,10 +215,12 @@ bool OpQueue::AdvanceFirst(Lock& lock, Milliseconds max_wait) {
   if (ended) {
     operation.done = true;
     if (ThreadPool::Job callback = std::exchange(operation.callback_, nullptr)) {
-      const auto run = operation.callback_in_order_ ? &ThreadPool::RunInOrder : &ThreadPool::Run;
-      (ThreadPool::Get().*run)(std::move(callback));
+      ThreadPool::Get().RunCallback(std::move(callback), operation.callback_in_order_);
     }
+    if (operation.error && ++failures_.count == 1) failures_.first = operation.error;
+    ++progress_;
     operations_.pop_front();
+    if (operations_.empty()) interrupted_ = false;
   }
   driver_left_.notify_all();
   return ended;
@@ -152,6 +233,9 @@ bool OpQueue::Advance(Operation& operation, Milliseconds max_wait) {
     if (operation.on_stream_ && !StreamIsDone(max_wait)) return false;
     operation.on_stream_ = false;
     if (operation.next_step_ == operation.steps.size()) return true;
+    if (drop_unsubmitted_ && !operation.submitted_) {
+      Fail("the process group was destroyed before any message matched this receive");
+    }
     const StepResult result = operation.steps[operation.next_step_](comm_, stream_);
     if (result == StepResult::kRetry) {
       const Clock::duration waited = Clock::now() - start;
@@ -160,6 +244,7 @@ bool OpQueue::Advance(Operation& operation, Milliseconds max_wait) {
     } else {
       ++operation.next_step_;
       operation.on_stream_ = result == StepResult::kQueued;
+      if (operation.on_stream_) operation.submitted_.store(true, std::memory_order_release);
     }
   }
 }
@@ -177,7 +262,7 @@ bool OpQueue::StreamIsDone(Milliseconds max_wait) {
     CheckAcl(result);
     return true;
   }
-  api.aclGetRecentErrMsg();  // The end of a slice is no error: forget the text.
+  api.aclGetRecentErrMsg();  // An expired interval is no error: forget the text.
   return false;
 }
 

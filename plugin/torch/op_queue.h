@@ -1,5 +1,6 @@
 // Operations that run one after another on one stream. A thread that waits for one runs the queue
-// itself, so a blocking call changes no thread. The pool runs only what nobody is waiting for.
+// itself, so a blocking call changes no thread. What nobody is waiting for runs in the background:
+// collectives in the thread pool, and messages, of which there may be thousands, in the poller.
 #pragma once
 
 #include <atomic>
@@ -9,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "plugin/torch/runtime.h"
@@ -21,6 +23,19 @@ enum class StepResult : uint8_t {
   kRetry,   // Try the step again.
 };
 
+// Messages with one key keep their order.
+struct MessageKey {
+  static constexpr int kAnyPeer = -1;
+
+  bool sends;
+  int peer;
+  int tag;
+
+  auto operator<=>(const MessageKey&) const = default;
+};
+
+inline constexpr size_t kLargestSmallMessage = 64 << 10;
+
 struct Operation {
   using Step = std::function<StepResult(HcclComm, aclrtStream)>;
 
@@ -28,6 +43,8 @@ struct Operation {
   std::vector<Step> steps;
   // Runs after them, even if one throws.
   std::function<void()> epilogue;
+  std::optional<MessageKey> key;  // A collective has none.
+  bool large = false;             // A message that waits for its receive, and takes many polls.
 
   std::atomic<bool> done{false};
   std::exception_ptr error;  // Read it once done.
@@ -37,6 +54,7 @@ struct Operation {
 
   size_t next_step_ = 0;
   bool on_stream_ = false;
+  std::atomic<bool> submitted_{false};  // The runtime has had a call of it.
   std::function<void()> callback_;
   bool callback_in_order_ = true;
 };
@@ -44,7 +62,21 @@ struct Operation {
 // Nothing that can take the GIL, such as releasing a tensor, happens under a queue's lock.
 class OpQueue : public std::enable_shared_from_this<OpQueue> {
  public:
-  explicit OpQueue(HcclComm comm);
+  enum class Kind : uint8_t { kCollectives, kMessages };
+
+  struct PollResult {
+    bool polled = false;
+    int advances = 0;
+    bool large = false;
+    bool empty = false;  // The queue has left the poller.
+  };
+
+  struct Failures {
+    size_t count = 0;
+    std::exception_ptr first;
+  };
+
+  OpQueue(HcclComm comm, Kind kind);
 
   // Follow it with Start or Wait.
   void Push(std::shared_ptr<Operation> operation);
@@ -55,6 +87,9 @@ class OpQueue : public std::enable_shared_from_this<OpQueue> {
   // Does what can be done without waiting.
   void Poll();
 
+  // The poller's Poll. It leaves the queue to a thread that is waiting on it.
+  PollResult PollIfUnattended();
+
   // False if the deadline came first. The operation then goes on, as it does after an interruption.
   bool Wait(const Operation& operation, Clock::time_point deadline, InterruptCheck check_interrupt);
 
@@ -64,10 +99,23 @@ class OpQueue : public std::enable_shared_from_this<OpQueue> {
   // Has the pool call `callback` when the operation is done. False if it is done already.
   bool WhenDone(Operation& operation, std::function<void()> callback);
 
-  // Has the pool finish the queued operations.
+  // Sees that the queued operations end with no further call.
   void RunInBackground();
 
   bool idle();
+
+  // Whether an interrupt ended a wait, and the queue has not been empty since.
+  bool interrupted();
+
+  // Changes when an operation ends, or the poller sees one move data.
+  uint64_t progress();
+
+  // Whether the runtime has yet to hear of the last operation. After DropUnsubmitted it never will.
+  bool HasUnsubmitted();
+  void DropUnsubmitted() { drop_unsubmitted_ = true; }
+
+  // The operations that have failed since the last call.
+  Failures TakeFailures();
 
   // The queue must be idle, and stay so.
   void Close();
@@ -75,19 +123,26 @@ class OpQueue : public std::enable_shared_from_this<OpQueue> {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  bool PollShowsProgress(Lock& lock);
   bool AdvanceFirst(Lock& lock, Milliseconds max_wait);
   bool Advance(Operation& operation, Milliseconds max_wait);
   bool StreamIsDone(Milliseconds max_wait);
   void RunInBackgroundLocked();
 
   HcclComm comm_;
+  const Kind kind_;
   aclrtStream stream_ = nullptr;
+  std::atomic<bool> drop_unsubmitted_{false};
 
   std::mutex mutex_;
   std::condition_variable driver_left_;
   std::deque<std::shared_ptr<Operation>> operations_;
   bool driven_ = false;  // A thread is advancing the first operation.
   bool in_background_ = false;
+  bool interrupted_ = false;
+  int waiters_ = 0;
+  uint64_t progress_ = 0;
+  Failures failures_;
 };
 
 }  // namespace hcclx::pytorch

@@ -1,6 +1,8 @@
 // Expresses each of PyTorch's reductions, on each type, as one that the runtime has.
 #pragma once
 
+#include <ATen/ops/view_as_real.h>
+
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "plugin/torch/op_builder.h"
@@ -59,6 +61,7 @@ class Reduction {
         const auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
         TORCH_CHECK_VALUE(factor != nullptr, "hcclx: ReduceOp.PREMUL_SUM has no factor");
         const at::Tensor& tensor = factor->tensor_factor;
+        const DefaultFloatMode mode;
         factor_ = tensor.defined() ? tensor.item<double>() : factor->double_factor;
         break;
       }
@@ -67,9 +70,13 @@ class Reduction {
     }
     require(!complex || op_ == HCCL_REDUCE_SUM);
     require(boolean || integer || (op.op_ != Op::BAND && op.op_ != Op::BOR && op.op_ != Op::BXOR));
+    if (op.op_ == Op::AVG || factor_ || boolean || !HcclTypeOf(type)) {
+      label_ = std::string(kNames.at(op.op_)) + " of " + TypeName(type);
+    }
   }
 
   HcclReduceOp op() const { return op_; }
+  const std::string& label() const { return label_; }
 
   Buffer Read(OpBuilder& builder, const at::Tensor& tensor) const {
     if (type_ == tensor.scalar_type() && !factor_) return builder.Read(tensor);
@@ -91,8 +98,10 @@ class Reduction {
   Buffer StoreResult(OpBuilder& builder, Buffer buffer, const at::Tensor& tensor) const {
     CheckWritable(tensor);
     if (divisor_ > 1) {
-      builder.ComputeAfterCall([sum = buffer.tensor, divisor = divisor_] {
-        sum.scalar_type() == at::kLong ? sum.div_(divisor, "trunc") : sum.div_(divisor);
+      builder.ComputeAfterCall([sum = Reals(buffer), divisor = divisor_] {
+        InDefaultFloatMode(sum, [&] {
+          sum.scalar_type() == at::kLong ? sum.div_(divisor, "trunc") : sum.div_(divisor);
+        });
       });
     }
     if (!buffer.tensor.is_same(tensor)) builder.CopyAfterCall(tensor, buffer.tensor);
@@ -100,9 +109,16 @@ class Reduction {
   }
 
  private:
+  // ATen's complex arithmetic rounds differently in a vector and in a loop's tail.
+  static at::Tensor Reals(const Buffer& buffer) {
+    return buffer.tensor.is_complex() ? at::view_as_real(buffer.tensor) : buffer.tensor;
+  }
+
   Buffer Scaled(OpBuilder& builder, Buffer copy) const {
-    if (factor_)
-      builder.Compute([tensor = copy.tensor, factor = *factor_] { tensor.mul_(factor); });
+    if (!factor_) return copy;
+    builder.Compute([tensor = Reals(copy), factor = *factor_] {
+      InDefaultFloatMode(tensor, [&] { tensor.mul_(factor); });
+    });
     return copy;
   }
 
@@ -110,6 +126,7 @@ class Reduction {
   HcclReduceOp op_ = HCCL_REDUCE_SUM;
   std::optional<double> factor_;
   int divisor_ = 1;
+  std::string label_;
 };
 
 }  // namespace hcclx::pytorch

@@ -1,50 +1,107 @@
 // Makes a communicator of ranks that share one of PyTorch's stores.
+//
+// Ranks wait for each other in the store, so that the group's timeout applies to a late one, not
+// HCCL_CONNECT_TIMEOUT. A store outlives its groups and the attempts of a job, and a killed rank
+// leaves its keys behind. So each process draws a random id, and trusts only keys that name it:
+//
+//   1. A peer sets arrival/<rank> to its id. This key alone can be stale.
+//   2. Rank 0 answers each id that it finds there: it sets challenge/<peer id> to its own id.
+//   3. The peer sets response/<rank 0's id>/<peer id>, which proves that both are of this attempt.
+//   4. When all have responded, rank 0 sets root-info/<peer id>.
 #pragma once
 
+#include <random>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "plugin/torch/group_state.h"
+#include "plugin/torch/interpreter.h"
 
 namespace hcclx::pytorch {
 
-// Ranks wait for each other in the store, so that the group's timeout applies to a late one, not
-// HCCL_CONNECT_TIMEOUT. Each key has one reader, which deletes it: a store outlives its groups, and
-// a later group may have this one's name.
+inline std::string StoreKey(const auto&... parts) {
+  return c10::str("hcclx/v2", c10::str("/", parts)...);
+}
+
+inline std::string RandomId() {
+  std::random_device random;
+  return c10::str(random(), "-", random());
+}
+
+// Returns the ids of ranks 1 and up. It polls, because a store cannot wait for a key to change.
+inline std::vector<std::string> WaitForPeers(c10d::Store& store, int size, Milliseconds timeout) {
+  struct Peer {
+    std::string id;
+    bool responded = false;
+  };
+  const std::string own_id = RandomId();
+  const Clock::time_point start = Clock::now();
+  const Clock::time_point deadline = DeadlineAfter(timeout);
+  std::vector<Peer> peers(size);
+  const auto has_joined = [&](int rank) {
+    Peer& peer = peers[rank];
+    if (peer.id.empty() && !store.check({StoreKey("arrival", rank)})) return false;
+    if (std::string id = store.get_to_str(StoreKey("arrival", rank)); id != peer.id) {
+      if (!peer.id.empty()) store.deleteKey(StoreKey("challenge", peer.id));
+      peer = {std::move(id)};
+      store.set(StoreKey("challenge", peer.id), own_id);
+    }
+    peer.responded = peer.responded || store.check({StoreKey("response", own_id, peer.id)});
+    return peer.responded;
+  };
+  while (true) {
+    const bool expired = Clock::now() >= deadline;
+    std::vector<int64_t> absent;
+    for (int rank = 1; rank < size; ++rank) {
+      if (!has_joined(rank)) absent.push_back(rank);
+    }
+    if (absent.empty()) break;
+    if (expired) {
+      Fail(c10::str("ranks ", at::IntArrayRef(absent), " did not join the group within its ",
+                    "timeout of ", timeout.count(), " ms"));
+    }
+    CheckSignals();
+    std::this_thread::sleep_for(
+        std::clamp<Clock::duration>((Clock::now() - start) / 8, Milliseconds(1), kCheckInterval));
+  }
+  std::vector<std::string> ids;
+  for (int rank = 1; rank < size; ++rank) {
+    store.deleteKey(StoreKey("arrival", rank));
+    store.deleteKey(StoreKey("response", own_id, peers[rank].id));
+    ids.push_back(peers[rank].id);
+  }
+  return ids;
+}
+
+inline HcclRootInfo SendRootInfo(c10d::Store& store, int size, Milliseconds timeout) {
+  const std::vector<std::string> ids = WaitForPeers(store, size, timeout);
+  HcclRootInfo root{};
+  Check(api.HcclGetRootInfo(&root));
+  const std::string bytes(root.internal, sizeof(root.internal));
+  for (const std::string& id : ids) store.set(StoreKey("root-info", id), bytes);
+  return root;
+}
+
+inline HcclRootInfo ReceiveRootInfo(c10d::Store& store, int rank, Milliseconds timeout) {
+  const auto take = [&, deadline = DeadlineAfter(timeout)](const std::string& key) {
+    store.wait({key}, TimeUntil(deadline));
+    std::string value = store.get_to_str(key);
+    store.deleteKey(key);
+    return value;
+  };
+  const std::string own_id = RandomId();
+  store.set(StoreKey("arrival", rank), own_id);
+  store.set(StoreKey("response", take(StoreKey("challenge", own_id)), own_id), own_id);
+  HcclRootInfo root{};
+  take(StoreKey("root-info", own_id)).copy(root.internal, sizeof(root.internal));
+  return root;
+}
+
 inline std::shared_ptr<GroupState> Rendezvous(c10d::Store& store, const std::string& name, int rank,
                                               int size, Milliseconds timeout) {
-  const auto arrival_key = [](int of) { return c10::str("hcclx/v1/arrival-of-rank-", of); };
-  const auto root_key = [](int of) { return c10::str("hcclx/v1/root-info-for-rank-", of); };
-  const auto await = [&](const std::vector<std::string>& keys) {
-    store.wait(keys, DeadlineAfter(timeout) == kNever ? c10d::Store::kNoTimeout : timeout);
-  };
-
   BindThread();
-  HcclRootInfo root{};
-  if (rank == 0) {
-    std::vector<std::string> arrivals;
-    for (int peer = 1; peer < size; ++peer) arrivals.push_back(arrival_key(peer));
-    try {
-      if (size > 1) await(arrivals);
-    } catch (const c10::Error& error) {
-      std::vector<int64_t> absent;
-      for (int peer = 1; peer < size; ++peer) {
-        if (!store.check({arrival_key(peer)})) absent.push_back(peer);
-      }
-      Fail(
-          c10::str("ranks ", at::IntArrayRef(absent),
-                   " did not join the group within its timeout: ", error.what_without_backtrace()));
-    }
-    for (const std::string& key : arrivals) store.deleteKey(key);
-    Check(api.HcclGetRootInfo(&root));
-    const std::vector<uint8_t> bytes(std::begin(root.internal), std::end(root.internal));
-    for (int peer = 1; peer < size; ++peer) store.set(root_key(peer), bytes);
-  } else {
-    store.set(arrival_key(rank), std::vector<uint8_t>{1});
-    await({root_key(rank)});
-    const std::vector<uint8_t> bytes = store.get(root_key(rank));
-    store.deleteKey(root_key(rank));
-    std::copy_n(bytes.begin(), std::min(bytes.size(), sizeof(root)), root.internal);
-  }
+  const HcclRootInfo root =
+      rank == 0 ? SendRootInfo(store, size, timeout) : ReceiveRootInfo(store, rank, timeout);
   // Diagnoses use this name. An aborted group of the same name may linger, hence the suffix.
   HcclCommConfig config;
   HcclCommConfigInit(&config);

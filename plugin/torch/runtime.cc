@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <strings.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace hcclx::pytorch {
@@ -38,6 +39,11 @@ void* OrFail(void* loaded) {
 Clock::time_point DeadlineAfter(Milliseconds limit) {
   const bool limited = limit > Milliseconds::zero() && limit < std::chrono::years(100);
   return limited ? Clock::now() + limit : kNever;
+}
+
+Milliseconds TimeUntil(Clock::time_point deadline) {
+  if (deadline == kNever) return Milliseconds::zero();
+  return std::max(std::chrono::ceil<Milliseconds>(deadline - Clock::now()), Milliseconds(1));
 }
 
 void LoadRuntime(const std::string& path, uint32_t local_rank) {
@@ -77,6 +83,22 @@ void Check(HcclResult result) {
 
 void CheckAcl(aclError result) {
   if (result != ACL_SUCCESS) Raise(result, result == ACL_ERROR_RT_MEMORY_ALLOCATION);
+}
+
+void CheckAsyncError(HcclComm comm) {
+  HcclResult error = HCCL_SUCCESS;
+  Check(api.HcclGetCommAsyncError(comm, &error));
+  Check(error);
+}
+
+void Warn(const std::string& message, const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& caught) {
+    TORCH_WARN(message, ": ", caught.what_without_backtrace());
+  } catch (const std::exception& caught) {
+    TORCH_WARN(message, ": ", caught.what());
+  }
 }
 
 }  // namespace hcclx::pytorch

@@ -3,21 +3,23 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 #include <string>
 
 #include "hccl/hcclx.h"
 
 // clang-format off
 #define HCCLX_TORCH_CALLS(X)                                                                      \
-  X(aclGetRecentErrMsg) X(aclrtCreateStream) X(aclrtDestroyStream) X(aclrtFree) X(aclrtGetDevice) \
-  X(aclrtGetDeviceCount) X(aclrtMalloc) X(aclrtMallocHost) X(aclrtSetDevice) X(aclrtStreamQuery)  \
-  X(aclrtSynchronizeStream) X(aclrtSynchronizeStreamWithTimeout)                                  \
+  X(aclGetRecentErrMsg) X(aclrtCreateStream) X(aclrtDestroyStream) X(aclrtFree) X(aclrtFreeHost)  \
+  X(aclrtGetDevice) X(aclrtGetDeviceCount) X(aclrtMalloc) X(aclrtMallocHost) X(aclrtSetDevice)    \
+  X(aclrtStreamQuery) X(aclrtSynchronizeStream) X(aclrtSynchronizeStreamWithTimeout)              \
   X(HcclAllGather) X(HcclAllGatherV) X(HcclAllReduce) X(HcclAlltoAllV)                            \
   X(HcclBarrier) X(HcclBroadcast) X(HcclCommDestroy) X(HcclCommInitRootInfoConfig)                \
   X(HcclGetCommAsyncError) X(HcclGetRankId) X(HcclGetRankSize) X(HcclGetRootInfo) X(HcclReduce)   \
   X(HcclReduceScatter) X(HcclReduceScatterV) X(HcclScatter)                                       \
-  X(HcclxCommAbort) X(HcclxCommSetExecTimeout) X(HcclxCommShrink) X(HcclxHostBarrier)             \
-  X(HcclxProbe) X(HcclxRecv) X(HcclxSend)
+  X(HcclxCommAbort) X(HcclxCommGetBytesSent) X(HcclxCommSetExecTimeout) X(HcclxCommShrink)        \
+  X(HcclxCreatePolledStream) X(HcclxHostBarrier) X(HcclxProbe) X(HcclxRecv) X(HcclxSend)          \
+  X(HcclxSetCallLabel)
 // clang-format on
 
 namespace hcclx::pytorch {
@@ -29,8 +31,12 @@ inline constexpr Clock::time_point kNever = Clock::time_point::max();
 // A limit that is not positive, or too long for the clock, is none.
 Clock::time_point DeadlineAfter(Milliseconds limit);
 
+// The reverse: zero for kNever, and otherwise positive.
+Milliseconds TimeUntil(Clock::time_point deadline);
+
 // Long waits call one of these every kCheckInterval. It throws to end the wait.
 using InterruptCheck = void (*)();
+inline void IgnoreInterrupts() {}
 inline constexpr Milliseconds kCheckInterval{100};
 
 struct Api {
@@ -56,5 +62,25 @@ void BindThread();
 // Throw OutOfMemoryError or DistBackendError with the runtime's diagnosis.
 void Check(HcclResult result);
 void CheckAcl(aclError result);
+void CheckAsyncError(HcclComm comm);
+
+// Prints `message`, and then the text of `error`.
+void Warn(const std::string& message, const std::exception_ptr& error);
+
+// Labels this thread's calls while it exists. An empty label costs nothing.
+class ScopedCallLabel {
+ public:
+  explicit ScopedCallLabel(const std::string& label) : set_(!label.empty()) {
+    if (set_) Check(api.HcclxSetCallLabel(label.c_str()));
+  }
+  ~ScopedCallLabel() {
+    if (set_) api.HcclxSetCallLabel(nullptr);
+  }
+  ScopedCallLabel(const ScopedCallLabel&) = delete;
+  ScopedCallLabel& operator=(const ScopedCallLabel&) = delete;
+
+ private:
+  const bool set_;
+};
 
 }  // namespace hcclx::pytorch

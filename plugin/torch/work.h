@@ -1,35 +1,14 @@
 // PyTorch's handle on an operation.
 #pragma once
 
-#include <torch/csrc/python_headers.h>
-#include <torch/csrc/utils/pybind.h>
-#include <unistd.h>
-
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "base/lifetime.h"
 #include "plugin/torch/cuda_streams.h"
+#include "plugin/torch/interpreter.h"
 #include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
-
-// For waits that PyTorch enters with the GIL on some paths and without it on others.
-class WithoutGil {
- public:
-  WithoutGil() {
-    if (Py_IsInitialized() && PyGILState_Check()) released_.emplace();
-  }
-
- private:
-  std::optional<pybind11::gil_scoped_release> released_;
-};
-
-// Runs Python's signal handlers, which only the main thread may do, and throws what they raise.
-inline void CheckSignals() {
-  if (gettid() != getpid() || !Py_IsInitialized()) return;
-  const pybind11::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
-}
 
 class Work final : public c10d::Work {
  public:
@@ -110,8 +89,9 @@ class Work final : public c10d::Work {
     if (!promise_) {
       promise_ = std::make_shared<Promise>(operation_, result_);
       // A new future has no callbacks, so completing it here runs nothing under the lock.
-      if (!queue_->WhenDone(*operation_, [promise = promise_] { promise->Complete(); }))
+      if (!queue_->WhenDone(*operation_, [promise = promise_] { promise->Complete(); })) {
         promise_->Complete();
+      }
     }
     return promise_->future;
   }

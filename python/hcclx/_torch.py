@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,32 @@ def extension() -> ModuleType:
         ) from error
     local_rank = int(os.environ.get("LOCAL_RANK") or 0)
     module.load_runtime(os.fsencode(_PACKAGE / "lib64" / "libhcomm.so"), max(local_rank, 0))
+    _keep_float8_types_in_broadcast()
     return module
+
+
+def _keep_float8_types_in_broadcast() -> None:
+    """dist.broadcast passes an 8-bit float as uint8, which would hide that ranks' types differ.
+
+    Nothing leads from that view back to the type. So for groups of this backend, and only those,
+    the private test by which PyTorch decides on the view answers no.
+    """
+    from torch.distributed import distributed_c10d as c10d
+
+    is_float8 = vars(c10d).get("_is_fp8")
+    if is_float8 is None:
+        return
+
+    def needs_view(tensor: Any) -> bool:
+        if not is_float8(tensor):
+            return False
+        group: Any = sys._getframe(1).f_locals.get("group")
+        try:
+            return not extension().is_hcclx(group._get_backend(tensor.device))
+        except (AttributeError, RuntimeError):  # A group written in Python has no backends.
+            return True
+
+    vars(c10d)["_is_fp8"] = needs_view
 
 
 def _create(name: str, group: Any, options: object) -> Any:

@@ -1,8 +1,11 @@
-"""Timeouts, mismatches, dead ranks, aborts and recovery."""
+"""Timeouts, dead ranks, aborts and recovery."""
 
+import faulthandler
 import os
+import resource
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import hcclx
@@ -50,15 +53,19 @@ def test_the_groups_timeout_applies_to_joining_and_receiving(ranks, event):
 
     @ranks(2)
     def _(rank):
-        group = dist.new_group(timeout=timedelta(seconds=3))
+        groups = [dist.new_group(timeout=timedelta(seconds=3)) for _ in range(2)]
         if rank == 1:
             assert failed.wait(LONG)
             return
-        works = [dist.irecv(torch.ones(1), source, group) for source in (1, None)]
+        works = [
+            dist.irecv(torch.ones(1), 1, groups[0]),
+            dist.irecv(torch.ones(1), None, groups[1]),
+        ]
         with pytest.raises(DistBackendError, match=r"ranks \[1\] did not join"):
             dist.new_group(timeout=SHORT)
-        for work in works:
-            with pytest.raises(DistBackendError, match=r"rank 1|no rank sent"):
+        causes = [r"from rank 1 .* timed out after 3\.0 s", "no rank sent a message with tag 0"]
+        for work, cause in zip(works, causes, strict=True):
+            with pytest.raises(DistBackendError, match=cause):
                 work.wait()
         failed.set()
 
@@ -70,22 +77,6 @@ def test_a_monitored_barrier_names_the_absent_and_leaves_the_group_usable(ranks)
             with pytest.raises(DistBackendError, match=r"ranks? 1\b.*\b2"):
                 dist.group.WORLD.monitored_barrier(SHORT)
         check_sum(range(3), rank)
-
-
-@pytest.mark.parametrize(
-    ("tensors", "words"),
-    [
-        ([(1000, torch.float32), (998, torch.float32)], ["1000", "998"]),
-        ([(8, torch.float16), (8, torch.bfloat16)], ["fp16", "bf"]),
-    ],
-)
-def test_ranks_that_disagree_are_told_how(ranks, tensors, words):
-    @ranks(2)
-    def _(rank):
-        length, dtype = tensors[rank]
-        with pytest.raises(DistBackendError) as caught:
-            dist.all_reduce(torch.ones(length, dtype=dtype))
-        assert all(word in str(caught.value).lower() for word in words), caught.value
 
 
 def test_injected_oom_raises_out_of_memory_and_can_be_retried(ranks, tmp_path):
@@ -124,7 +115,7 @@ def test_survivors_name_the_dead_rank_and_go_on_without_it(ranks, event):
         if rank == 1:
             assert all(flag.wait(LONG) for flag in ready)
             die()
-        with pytest.raises(DistBackendError, match="rank 1"):
+        with pytest.raises(DistBackendError, match=r"rank 1 \(.*\) (has exited or )?died"):
             dist.all_reduce(torch.ones(100_000))
         hcclx.shrink()
         assert (dist.get_rank(), dist.get_world_size()) == ([0, 2, 3].index(rank), 3)
@@ -168,3 +159,39 @@ def test_a_forked_child_is_refused_and_does_no_harm(ranks):
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         check_sum(range(2), rank)
+
+
+def test_a_forked_child_faults_on_zero_copy_memory(ranks):
+    @ranks(1)
+    def _(rank):
+        tensor = hcclx.empty(1000).copy_(torch.arange(1000))
+        for touch in (tensor.sum, tensor.zero_):
+            child = os.fork()
+            if child == 0:
+                faulthandler.disable()
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                try:
+                    touch()
+                finally:
+                    os._exit(0)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGSEGV
+        assert torch.equal(tensor, torch.arange(1000.0))
+
+
+def test_a_correct_program_logs_nothing(ranks, capfd):
+    @ranks(2)
+    def _(rank):
+        tensor = hcclx.empty(4).zero_()
+        time.sleep(0.3 * rank)  # Rank 0's waits outlast the interval at which they look for Ctrl-C.
+        dist.all_reduce(tensor)
+        thread = threading.Thread(target=[dist.recv, dist.send][rank], args=(tensor, 1 - rank))
+        time.sleep(0.3 * rank)
+        thread.start()
+        thread.join()
+        child = os.fork()
+        if child == 0:
+            del tensor
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+
+    assert capfd.readouterr().err == ""

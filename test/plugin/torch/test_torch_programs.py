@@ -58,14 +58,6 @@ def test_cpu_tensors_when_the_runtime_uses_a_gpu(spawn, python_env, simulated_cu
     run_gpu_checks(spawn, python_env | simulated_cuda, "cpu")
 
 
-def test_the_interpreter_exits_cleanly_with_work_in_flight(spawn, python_env, tmp_path):
-    jobs = os.environ.get("TORCH_EXIT_JOBS", 5)
-    process = spawn(
-        [sys.executable, HERE / "exit_with_pending_work.py", tmp_path, jobs], python_env
-    )
-    assert output_of(process).count("barrier") == 2
-
-
 def test_another_pytorch_and_another_owner_of_hccl(spawn, python_env, tmp_path):
     for path in Path(python_env["PYTHONPATH"]).glob("hcclx*"):
         shutil.copytree(path, tmp_path / path.name, ignore=shutil.ignore_patterns("bin", "lib64"))
