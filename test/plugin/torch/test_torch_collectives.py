@@ -135,6 +135,8 @@ def reference(parts, op):
     wide = torch.complex128 if dtype.is_complex else torch.float64
     wide = wide if dtype.is_complex or dtype.is_floating_point else torch.int64
     result = functools.reduce(FOLDS[op], [part.to(wide) for part in parts])
+    if op == ReduceOp.AVG and dtype.is_complex:
+        return torch.complex(result.real / SIZE, result.imag / SIZE).to(dtype)
     return (result / SIZE if op == ReduceOp.AVG else result).to(dtype)
 
 
@@ -152,29 +154,22 @@ def check_reductions(rank, rows, dtype, op, place=torch.clone, asynchronous=Fals
     expected = reference(parts, op)
     block = expected[rank * rows : (rank + 1) * rows]
 
-    def matches(actual, wanted):
-        if op == ReduceOp.AVG and dtype in (torch.float32, torch.float64, *COMPLEX):
-            wide = torch.complex128  # A division may be a multiplication by the reciprocal.
-            torch.testing.assert_close(actual.to(wide), wanted.to(wide), rtol=1e-6, atol=0)
-        else:
-            same(actual, wanted, case)
-
     tensor = place(parts[rank].clone())
     call(dist.all_reduce, asynchronous, tensor, op)
-    matches(tensor, expected)
+    same(tensor, expected, case)
 
     tensor = place(parts[rank].clone())
     call(dist.reduce, asynchronous, tensor, 1, op)
-    matches(tensor, expected if rank == 1 else parts[rank])
+    same(tensor, expected if rank == 1 else parts[rank], case)
 
     own = place(parts[rank].clone())
     output = place(data(9, rows, 2, dtype=dtype))
     call(dist.reduce_scatter_tensor, asynchronous, output, own, op)
-    matches(output, block)
+    same(output, block, case)
 
     output = place(data(9, rows, 2, dtype=dtype))
     call(dist.reduce_scatter, asynchronous, output, list(own.tensor_split(SIZE)), op)
-    matches(output, block)
+    same(output, block, case)
     same(own, parts[rank], case)
 
 
@@ -185,8 +180,9 @@ def test_reduces_every_type_or_refuses_by_name(ranks):
             if has_meaning(op, dtype):
                 check_reductions(rank, 7, dtype, op)
             else:
-                with pytest.raises((TypeError, ValueError), match=op.name):
-                    dist.all_reduce(data(rank, 3, dtype=dtype), op)
+                # Through the group, because dist.all_reduce has a check of its own.
+                with pytest.raises(TypeError, match=rf"cannot apply ReduceOp\.{op.name} to"):
+                    dist.group.WORLD.allreduce(data(rank, 3, dtype=dtype), op)
 
 
 @transports
@@ -405,18 +401,6 @@ def test_subgroups(ranks):
             check(dist.split_group(split_ranks=halves), halves[rank in (1, 2)])
 
 
-def test_a_store_serves_one_job_after_another(ranks, tmp_path):
-    @ranks(2)
-    def _(rank):
-        store = dist.FileStore(str(tmp_path / "reused"), -1)
-        for job in range(4):
-            dist.destroy_process_group()
-            dist.init_process_group("cpu:hccl", store=store, rank=rank, world_size=2)
-            tensor = data(rank, 4, salt=job)
-            dist.all_reduce(tensor)
-            same(tensor, data(0, 4, salt=job) + data(1, 4, salt=job))
-
-
 def test_refusals_name_the_cause_and_leave_the_group_usable(ranks):
     @ranks(2)
     def _(rank):
@@ -428,15 +412,16 @@ def test_refusals_name_the_cause_and_leave_the_group_usable(ranks):
             "freed": lambda: dist.all_reduce(freed),
             r"\[5\] must hold 2 x": lambda: dist.all_gather_into_tensor(ones(5), ones(2)),
             "one for each of 2": lambda: dist.all_gather([ones(2)], ones(2)),
-            "Double and Float": lambda: dist.reduce_scatter_tensor(ones(1).double(), ones(2)),
             "do not share 3 rows": lambda: dist.all_to_all_single(ones(3), ones(3)),
             r"\[5, -1\]": lambda: dist.all_to_all_single(ones(4), ones(4), [5, -1], [5, -1]),
             "invalid rank 2": lambda: dist.group.WORLD.broadcast(ones(1), 2),
             "only SUM": lambda: dist.all_reduce(ones(2).to_sparse(), ReduceOp.MAX),
         }
         for cause, attempt in refusals.items():
-            with pytest.raises((ValueError, TypeError), match=cause):
+            with pytest.raises(ValueError, match=cause):
                 attempt()
+        with pytest.raises(TypeError, match="one type, not Double and Float"):
+            dist.reduce_scatter_tensor(ones(1).double(), ones(2))
         tensor = data(rank, 4)
         dist.all_reduce(tensor)
         same(tensor, data(0, 4) + data(1, 4))

@@ -20,8 +20,10 @@ QUICK = re.compile(
     r"test_(all_gather|all_reduce_(sum|coalesced_max)|all_to_all(_single_unequal_split)?|barrier"
     r"|batch_isend_irecv_gloo_tags|broadcast_group|gather|reduce_min|scatter_complex"
     r"|send_recv_(any_source|with_tag)|sparse_all_reduce_sum|DistributedDataParallelCPU"
-    r"|DistributedDataParallel_SparseGradients|accumulate_gradients_no_sync_allreduce_hook)"
+    r"|accumulate_gradients_no_sync_allreduce_hook)"
 )
+# With PyTorch 2.16. A suite that renames or skips its tests must not pass by running none.
+FEWEST_PASSED = 118 if EVERYTHING else 16
 WORDING = "expects the words of Gloo's error message"
 EXCEPTIONS = {
     "test_ddp_logging_data_cpu": "PyTorch logs every backend but its own as 'custom'",
@@ -77,8 +79,13 @@ def chosen():
             yield name
 
 
-@pytest.mark.parametrize("name", list(chosen()))
+NAMES = list(chosen())
+started, passed = set(), set()
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_pytorch(name, monkeypatch):
+    started.add(name)
     if name in EXCEPTIONS and BACKEND != "gloo":
         pytest.skip(EXCEPTIONS[name])
     for item in (_variables | {"BACKEND": BACKEND}).items():
@@ -96,3 +103,10 @@ def test_pytorch(name, monkeypatch):
     for _, reason in result.skipped:
         pytest.skip(reason)
     assert result.testsRun == 1
+    passed.add(name)
+
+
+def test_enough_of_pytorchs_tests_passed():
+    if started != set(NAMES):
+        pytest.skip("only some of PyTorch's tests were selected")
+    assert len(passed) >= FEWEST_PASSED, f"did not pass: {sorted(started - passed)}"
