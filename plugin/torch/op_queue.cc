@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/lifetime.h"
 #include "plugin/torch/poller.h"
 #include "plugin/torch/thread_pool.h"
 
@@ -15,6 +16,18 @@ constexpr std::chrono::microseconds kShortestRetry{20};
 constexpr int kMostPollsInARow = 16;
 // Longer than a poll that finds nothing, and shorter than one that copies a tile.
 constexpr std::chrono::microseconds kSlowPoll{4};
+
+// The queues of the large messages that one thread has started last.
+struct OwnLargeMessages {
+  static constexpr size_t kMost = 16;
+
+  void Add(std::weak_ptr<OpQueue> queue) {
+    if (queues.size() == kMost) queues.pop_front();
+    queues.push_back(std::move(queue));
+  }
+
+  std::deque<std::weak_ptr<OpQueue>> queues;
+};
 
 uint64_t BytesSent(HcclComm comm) {
   uint64_t dma = 0, tcp = 0;
@@ -43,6 +56,7 @@ void OpQueue::Start() {
   Poll();
   const Lock lock(mutex_);
   if (operations_.empty()) return;
+  if (operations_.back()->large) PerThread<OwnLargeMessages>().Add(weak_from_this());
   // A stream's own thread finishes a last call that is on it already.
   const Operation& first = *operations_.front();
   if (kind_ == Kind::kMessages || driven_ || operations_.size() > 1 ||
@@ -73,6 +87,43 @@ OpQueue::PollResult OpQueue::PollIfUnattended() {
   return result;
 }
 
+// In an exchange, the peer needs this rank's send while this thread waits for the receive. Polling
+// both here keeps two threads from contending for one link.
+void OpQueue::PollWithOwnLargeMessages(const Operation& operation, Clock::time_point deadline) {
+  constexpr Milliseconds kWhileQuietFor{1};
+  std::vector<std::shared_ptr<OpQueue>> queues = {shared_from_this()};
+  std::erase_if(PerThread<OwnLargeMessages>().queues, [&](const std::weak_ptr<OpQueue>& weak) {
+    const std::shared_ptr<OpQueue> queue = weak.lock();
+    if (!queue || queue->idle()) return true;
+    if (queue.get() != this) queues.push_back(queue);
+    return false;
+  });
+  if (queues.size() == 1) return;
+  for (const std::shared_ptr<OpQueue>& queue : queues) {
+    const Lock lock(queue->mutex_);
+    ++queue->waiters_;
+  }
+  Clock::time_point give_up = Clock::now() + kWhileQuietFor;
+  while (!operation.done && Clock::now() < std::min(give_up, deadline)) {
+    bool advanced = false;
+    for (const std::shared_ptr<OpQueue>& queue : queues) {
+      Lock lock(queue->mutex_);
+      if (!queue->driven_ && !queue->operations_.empty())
+        advanced |= queue->PollShowsProgress(lock);
+    }
+    if (advanced) {
+      give_up = Clock::now() + kWhileQuietFor;
+    } else {
+      std::this_thread::yield();
+    }
+  }
+  for (const std::shared_ptr<OpQueue>& queue : queues) {
+    const Lock lock(queue->mutex_);
+    --queue->waiters_;
+    if (queue.get() != this) queue->RunInBackgroundLocked();
+  }
+}
+
 // A query says only whether a stream is done, but the poller must not pause in the middle of a
 // large message. A wrong guess here costs time, and nothing else.
 bool OpQueue::PollShowsProgress(Lock& lock) {
@@ -94,6 +145,7 @@ bool OpQueue::Wait(const Operation& operation, Clock::time_point deadline,
                    InterruptCheck check_interrupt) {
   Clock::time_point now = Clock::now();
   Clock::time_point next_check = now + kCheckInterval;
+  if (operation.large) PollWithOwnLargeMessages(operation, std::min(deadline, next_check));
   std::exception_ptr interrupt;
   Lock lock(mutex_);
   ++waiters_;

@@ -123,6 +123,7 @@ class OpQueue : public std::enable_shared_from_this<OpQueue> {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  void PollWithOwnLargeMessages(const Operation& operation, Clock::time_point deadline);
   bool PollShowsProgress(Lock& lock);
   bool AdvanceFirst(Lock& lock, Milliseconds max_wait);
   bool Advance(Operation& operation, Milliseconds max_wait);
