@@ -2,7 +2,10 @@
 FLAGS = -Wall -Wextra -Werror -pedantic -I$(ASCEND_HOME_PATH)/include
 LIBS = -L$(ASCEND_HOME_PATH)/lib64 -Wl,--copy-dt-needed-entries -lhccl
 
-all: threads mpi survive
+all: first threads mpi survive
+
+first: first.c
+	$(CC) -std=c11 $(FLAGS) $< -o $@ $(LIBS) -lascendcl
 
 threads: threads.c
 	$(CC) -std=c11 $(FLAGS) $< -o $@ $(LIBS) -lascendcl -pthread
