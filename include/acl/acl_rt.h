@@ -164,7 +164,8 @@ aclError aclrtSynchronizeEvent(aclrtEvent event);
 aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeoutMs);
 aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEvent endEvent);
 
-/* Memory. Neither freeing nor a plain copy waits for a stream. */
+/* Memory. Neither freeing nor a plain copy waits for a stream. A freed buffer lasts until the work
+ * queued on it has ended. A range must lie within the size that was allocated. */
 aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
 aclError aclrtFree(void* devPtr);
 aclError aclrtMallocHost(void** hostPtr, size_t size);
@@ -178,7 +179,7 @@ aclError aclrtMemsetAsync(void* devPtr, size_t maxCount, int32_t value, size_t c
                           aclrtStream stream);
 aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t* freeBytes, size_t* totalBytes);
 
-/* Virtual memory. */
+/* Virtual memory. A mapping that queued work uses cannot be unmapped. */
 aclError aclrtReserveMemAddress(void** virPtr, size_t size, size_t alignment, void* expectPtr,
                                 uint64_t flags);
 aclError aclrtReleaseMemAddress(void* virPtr);

@@ -47,6 +47,8 @@ HcclResult HcclAlltoAllVC(const void* sendBuf, const void* sendCountMatrix, Hccl
                           const void* recvBuf, HcclDataType recvType, HcclComm comm,
                           aclrtStream stream);
 
+/* A send of up to 64 KiB is eager, except between GPUs of one server. A larger one waits for its
+ * receive. */
 HcclResult HcclSend(void* sendBuf, uint64_t count, HcclDataType dataType, uint32_t destRank,
                     HcclComm comm, aclrtStream stream);
 HcclResult HcclRecv(void* recvBuf, uint64_t count, HcclDataType dataType, uint32_t srcRank,

@@ -73,10 +73,13 @@ HcclResult HcclCommInitClusterInfoConfig(const char* clusterInfo, uint32_t rank,
                                          HcclCommConfig* config, HcclComm* comm);
 /* Makes every rank in this process; rank i is on devices[i]. */
 HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms);
-/* `comm` points to the parent. The new rank is the caller's index in `rankIds`. */
+/* `comm` points to the parent. The new rank is the caller's index in `rankIds`. Settings that
+ * `config` leaves unset are the parent's. hcclBufferSize must be the same on every rank. */
 HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* rankIds,
                                    uint64_t subCommId, uint32_t subCommRankId,
                                    HcclCommConfig* config, HcclComm* subComm);
+/* Waits for queued calls, up to the execution timeout. Fails if it drops any but an unmatched
+ * receive, or finds that the ranks' calls have differed. The handle is gone either way. */
 HcclResult HcclCommDestroy(HcclComm comm);
 
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize);
@@ -88,7 +91,8 @@ HcclResult HcclCommGetHandleWithName(const char* commName, HcclComm* comm);
 /* Holds the stream until all ranks arrive. */
 HcclResult HcclBarrier(HcclComm comm, aclrtStream stream);
 
-/* Groups are per thread and nest; the outermost end submits the calls. */
+/* Groups are per thread and nest; the outermost end submits the calls, which take their places in
+ * their communicators' order only then. */
 HcclResult HcclGroupStart(void);
 HcclResult HcclGroupEnd(void);
 HcclResult HcclGroupStatusGet(bool* isGroupEnabled);

@@ -19,13 +19,13 @@ extern "C" {
 HcclResult HcclxCommInitFromEnv(HcclComm* comm);
 
 /* Fails the communicator's pending and future operations, here and on every rank that can be
- * reached. Needs no peer and works from any thread. The handle can still be shrunk and destroyed.
- */
+ * reached. Needs no peer and works from any thread, even while another waits in HcclCommDestroy.
+ * The handle can still be shrunk and destroyed. */
 HcclResult HcclxCommAbort(HcclComm comm);
 
 /* Aborts comm, and gives the ranks that call this a new communicator, in their old order. A rank
- * that is not known to be lost has timeoutMs to call it too. Fails on the smaller side of a
- * partition. */
+ * that is not known to be lost has timeoutMs (-1: HCCL_CONNECT_TIMEOUT) to call it too. Fails on
+ * the smaller side of a partition. */
 HcclResult HcclxCommShrink(HcclComm comm, int32_t timeoutMs, HcclComm* out);
 
 /* Sets the limit that HCCL_EXEC_TIMEOUT sets, for this rank of this communicator. 0 is forever. */
@@ -44,7 +44,8 @@ HcclResult HcclxRecv(void* buf, uint64_t count, HcclDataType dataType, uint32_t 
                      uint32_t tag, HcclComm comm, aclrtStream stream);
 
 /* Sets *srcRank to a rank whose message with this tag no receive has claimed, or to -1. Does not
- * block. Senders make progress only while it is called repeatedly. */
+ * block, so a message may show only at a later call. A send of more than 64 KiB shows too, and goes
+ * on waiting for its receive. */
 HcclResult HcclxProbe(HcclComm comm, uint32_t tag, int32_t* srcRank);
 
 /* Labels the calling thread's later operator calls, until it is changed. Null clears it. Ranks

@@ -19,7 +19,7 @@ HcclResult HcclxContextManagerInitialize(HcclxContextManager manager, HcclResult
                                          HcclResult (*release)(void*), void* arg);
 
 /* The last call runs `release(arg)` bound to the recorded context, even if the device has been
- * reset since, then gives the thread back its own binding. A surplus call does nothing. */
+ * reset since, then gives the thread back its own binding. An extra call does nothing. */
 HcclResult HcclxContextManagerFinalize(HcclxContextManager manager);
 
 /* Finalizes, whatever the count, and frees the manager. Null succeeds. */

@@ -37,7 +37,7 @@ typedef struct HcclxFusedTensor {
 
 /* Reduces every tensor in one collective. All ranks must list the same counts in the same order.
  * The list is read during the call. `workspace` holds all the tensors and belongs to the call until
- * the stream has run it. It may be null if the inputs lie end to end and so do the outputs: then
+ * the stream has run it. It may be null if the inputs are contiguous and so are the outputs: then
  * nothing is copied. Not allowed between HcclGroupStart and HcclGroupEnd. */
 HcclResult HcclxFusedAllReduce(const HcclxFusedTensor* tensors, uint32_t tensorNum,
                                HcclDataType dataType, HcclReduceOp op, void* workspace,
