@@ -29,10 +29,6 @@ if(HCCLX_SANITIZE)
   add_compile_options(-fsanitize=${HCCLX_SANITIZE} -fno-sanitize-recover=all -Og -g1
     -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${HCCLX_SANITIZE})
-else()
-  # The kernels are unrolled by hand. -O3 would only clone their loops, at length.
-  set_source_files_properties(hcomm/executor/reduce.cc
-    PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 # conda's PyTorch brings an abseil and a protoc that do not fit the system's compiler and Protobuf.
@@ -52,39 +48,15 @@ find_package(Protobuf REQUIRED)
 find_path(SODIUM_INCLUDE_DIR sodium.h REQUIRED)
 find_library(SODIUM_LIBRARY sodium REQUIRED)
 
-include(tools/cmake/precompiled.cmake)
+include(tools/cmake/library.cmake)
 hcclx_precompile(hcclx_pch)
 
-# Everything below the C interface. Unit tests link it directly.
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS base/*.cc hcomm/*.cc hcomm/*.proto transport/*.cc)
-list(FILTER core_sources EXCLUDE REGEX "/hcomm/api/[^/]*$|/transport/device/(cuda/[^/]*|no_cuda.cc)$")
-add_library(hcclx_core STATIC ${core_sources})
-if(core_sources MATCHES "\\.proto")
-  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
-  protobuf_generate(TARGET hcclx_core PROTOC_OUT_DIR ${PROJECT_BINARY_DIR}/generated)
-endif()
-target_include_directories(hcclx_core PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(hcclx_core SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/generated)
-target_include_directories(hcclx_core SYSTEM PRIVATE ${SODIUM_INCLUDE_DIR})
-target_compile_options(hcclx_core PRIVATE -fvisibility=hidden)
-target_precompile_headers(hcclx_core REUSE_FROM hcclx_pch)
-target_link_libraries(hcclx_core PUBLIC
-  absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format Boost::headers
-  hwy::hwy nlohmann_json::nlohmann_json protobuf::libprotobuf-lite Threads::Threads ${SODIUM_LIBRARY})
-include(tools/cmake/cuda.cmake)
-
-file(GLOB api_sources CONFIGURE_DEPENDS hcomm/api/*.cc)
-add_library(hcomm SHARED ${api_sources})
-add_library(hcclx::hcclx ALIAS hcomm)
-target_include_directories(hcomm PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_compile_options(hcomm PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
-target_precompile_headers(hcomm REUSE_FROM hcclx_pch)
-target_link_libraries(hcomm PRIVATE hcclx_core)
-target_link_options(hcomm PRIVATE
-  LINKER:--version-script=${PROJECT_SOURCE_DIR}/tools/cmake/exports.map LINKER:-z,nodelete)
-set_target_properties(hcomm PROPERTIES
-  EXPORT_NAME hcclx LINK_DEPENDS ${PROJECT_SOURCE_DIR}/tools/cmake/exports.map)
+# A folder includes only those before it. test/test_layout.py reads this list.
+foreach(folder base device transport hcomm/types hcomm/config hcomm/fault hcomm/context
+    hcomm/schedule hcomm/executor hcomm/bootstrap hcomm/health hcomm/control hcomm/trace hcomm/comm
+    hcomm/graph hcomm/api)
+  add_subdirectory(${folder})
+endforeach()
 
 add_subdirectory(plugin/ge)
 add_subdirectory(tools/hcclx)

@@ -9,7 +9,7 @@
 
 #include "base/lifetime.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 using std::chrono_literals::operator""us;
@@ -18,23 +18,25 @@ using std::chrono_literals::operator""ms;
 // Longer than a hypervisor's time slice. A virtual CPU that halts can take milliseconds to come
 // back, which would make the peer wait long enough to sleep in its turn.
 constexpr Duration kYieldFor = 30ms;
-// These two grow with the ranks that share the core, because a turn takes longer in a crowd.
+// These two grow with the ranks that share the core, because a turn takes longer when
+// oversubscribed.
 constexpr Duration kLateYield = 1ms;
 constexpr Duration kShortestSleep = 20us;
 constexpr Duration kLongestSleep = 5ms;
-// In a crowd, polling a socket for longer only takes the core from those that would fill it.
+// When oversubscribed, polling a socket for longer only takes the core from those that would fill
+// it.
 constexpr Duration kPollSocketsFor = 300us;
 constexpr size_t kMostSockets = 16;
 
-// A yield to a busy stranger gives away a whole time slice, whereas a sleeper preempts it on
+// A yield to another busy process gives away a whole time slice, whereas a sleeper preempts it on
 // waking. And where a hypervisor has put the peer on the same core, only sleeping lets the peer
 // run. So a thread whose yields keep coming back late sleeps instead, for longer each time.
 class YieldRecord {
  public:
   bool avoids(Clock::time_point now) const { return now < avoid_until_; }
 
-  // Reading the clock around every yield costs a small call in a crowd a tenth of its time, so a
-  // thread whose record is clean only takes samples.
+  // Reading the clock around every yield costs a small call when oversubscribed a tenth of its
+  // time, so a thread whose record is clean only takes samples.
   bool SkipsTiming() { return late_ == 0 && ++untimed_ % kSampleEvery != 0; }
 
   void Add(bool late, Clock::time_point now) {
@@ -78,33 +80,34 @@ void Backoff::WakeOn(int socket, int16_t events) {
   }
 }
 
-void Backoff::Rest() {
+void Backoff::YieldOrSleep() {
   Waiter& waiter = PerThread<Waiter>();
   // Only at the start of a wait, so that a long one still comes to sleep.
-  if (crowded() && resting_since_ == Clock::time_point() && waiter.sockets.empty() &&
+  if (oversubscribed() && idle_since_ == Clock::time_point() && waiter.sockets.empty() &&
       waiter.yields.SkipsTiming()) {
     sched_yield();
     return;
   }
   const Clock::time_point now = Clock::now();
-  const bool first = resting_since_ == Clock::time_point();
-  if (first) resting_since_ = now;
-  const Duration waited = now - resting_since_;
-  const int crowd = crowded() ? std::max(ranks_per_core_.load(std::memory_order_relaxed), 1) : 1;
-  if (crowded() && !waiter.sockets.empty() && waited > kPollSocketsFor) {
+  const bool first = idle_since_ == Clock::time_point();
+  if (first) idle_since_ = now;
+  const Duration waited = now - idle_since_;
+  const int ranks_per_core =
+      oversubscribed() ? std::max(ranks_per_core_.load(std::memory_order_relaxed), 1) : 1;
+  if (oversubscribed() && !waiter.sockets.empty() && waited > kPollSocketsFor) {
     // The limit is for whatever else the thread waits for.
     waiter.Sleep(3 * waited);
   } else if (waited > kYieldFor || waiter.yields.avoids(now)) {
     // Oversleeping adds a fixed share to the wait, so peers need no doorbell on their fast path.
-    waiter.Sleep(std::max(waited / 32, kShortestSleep * crowd));
+    waiter.Sleep(std::max(waited / 32, kShortestSleep * ranks_per_core));
   } else {
     sched_yield();
     const Clock::time_point back = Clock::now();
-    const bool late = back - now > kLateYield * std::max(crowd / 4, 1);
+    const bool late = back - now > kLateYield * std::max(ranks_per_core / 4, 1);
     // The thousands of prompt yields in one time slice must not drown the late one that ends it.
-    if (late || first || crowded()) waiter.yields.Add(late, back);
+    if (late || first || oversubscribed()) waiter.yields.Add(late, back);
   }
   waiter.sockets.clear();
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 inline void CpuRelax() {
 #if defined(__x86_64__)
@@ -19,15 +19,15 @@ inline void CpuRelax() {
 class Backoff {
  public:
   // While one exists, ranks outnumber this host's cores and no wait spins.
-  class Crowding {
+  class Oversubscription {
    public:
-    explicit Crowding(double ranks_per_core) {
-      ++crowding_;
+    explicit Oversubscription(double ranks_per_core) {
+      ++oversubscriptions_;
       ranks_per_core_ = static_cast<int>(ranks_per_core);
     }
-    ~Crowding() { --crowding_; }
-    Crowding(const Crowding&) = delete;
-    Crowding& operator=(const Crowding&) = delete;
+    ~Oversubscription() { --oversubscriptions_; }
+    Oversubscription(const Oversubscription&) = delete;
+    Oversubscription& operator=(const Oversubscription&) = delete;
   };
 
   void Pause() {
@@ -35,7 +35,7 @@ class Backoff {
       ++spins_;
       CpuRelax();
     } else {
-      Rest();
+      YieldOrSleep();
     }
   }
 
@@ -46,18 +46,18 @@ class Backoff {
   // sleep ends when they come.
   static void WakeOn(int socket, int16_t events);
 
-  static bool crowded() { return crowding_.load(std::memory_order_relaxed) > 0; }
-  bool spinning() const { return spins_ < kSpins && !crowded(); }
+  static bool oversubscribed() { return oversubscriptions_.load(std::memory_order_relaxed) > 0; }
+  bool spinning() const { return spins_ < kSpins && !oversubscribed(); }
 
  private:
   static constexpr uint32_t kSpins = 400;
-  static inline std::atomic<int> crowding_{0};
+  static inline std::atomic<int> oversubscriptions_{0};
   static inline std::atomic<int> ranks_per_core_{1};
 
-  void Rest();
+  void YieldOrSleep();
 
   uint32_t spins_ = 0;
-  Clock::time_point resting_since_;
+  Clock::time_point idle_since_;
 };
 
 // For sections that are short and almost never contended: one atomic exchange, no system call.
@@ -65,16 +65,16 @@ class SpinLock {
  public:
   bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
   void lock() {
-    if (!try_lock()) Contend();
+    if (!try_lock()) LockSlowly();
   }
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
-  [[gnu::cold, gnu::noinline]] void Contend() {
+  [[gnu::cold, gnu::noinline]] void LockSlowly() {
     for (Backoff backoff; !try_lock();) backoff.Pause();
   }
 
   std::atomic<bool> held_{false};
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "base/fd.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 std::vector<Cgroup> EnclosingCgroups(absl::string_view controller, const std::string& root) {
   std::vector<Cgroup> groups;
@@ -42,4 +42,4 @@ std::optional<uint64_t> ReadNumber(const std::string& path, absl::string_view ke
   return std::nullopt;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -8,7 +8,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 struct Cgroup {
   std::string folder;
@@ -23,4 +23,4 @@ std::vector<Cgroup> EnclosingCgroups(absl::string_view controller, const std::st
 // The number that begins the file, or that follows `key` at the start of a line.
 std::optional<uint64_t> ReadNumber(const std::string& path, absl::string_view key = "");
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

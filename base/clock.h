@@ -3,7 +3,7 @@
 #include <chrono>
 #include <ctime>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 using Clock = std::chrono::steady_clock;
 using Duration = Clock::duration;
@@ -24,4 +24,4 @@ inline Clock::time_point CoarseNow() {
 
 inline double Seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -4,7 +4,7 @@
 #include <emmintrin.h>
 #endif
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 // It waits for memory, so wider vectors would add nothing.
@@ -44,8 +44,9 @@ void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes) {
   CopyAhead</*kClaims=*/false>(to, from, bytes);
 }
 
-void CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes) {
-  CopyAhead</*kClaims=*/true>(to, from, bytes);
+bool CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes) {
+  if (prefetching_pays) CopyAhead</*kClaims=*/true>(to, from, bytes);
+  return prefetching_pays;
 }
 
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes) {
@@ -70,4 +71,4 @@ void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes) {
   if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <cstring>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // Whichever is used, the stores are ordered before a release store that follows.
-enum class Stores : uint8_t {
+enum class StorePolicy : uint8_t {
   kCached,
   kStreaming,  // They bypass the cache.
   kMixed,      // The first destination is prefetched into the cache, and any others bypass it.
@@ -22,9 +22,9 @@ inline constexpr uint64_t kOutgrowsCache = 8 << 20;
 // thirds of the speed: its memcpy need not read what it overwrites. Only tests change this.
 extern bool prefetching_pays;
 
-inline Stores StoresFor(uint64_t result_bytes) {
-  if (result_bytes < kOutgrowsCache) return Stores::kCached;
-  return prefetching_pays ? Stores::kMixed : Stores::kStreaming;
+inline StorePolicy StorePolicyFor(uint64_t result_bytes) {
+  if (result_bytes < kOutgrowsCache) return StorePolicy::kCached;
+  return prefetching_pays ? StorePolicy::kMixed : StorePolicy::kStreaming;
 }
 
 inline constexpr size_t kCacheLine = 64;
@@ -48,31 +48,32 @@ inline size_t BytesToNextLine(const std::byte* address) {
 // For a destination in main memory or in another core's cache.
 void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes);
 
-// The same, but takes the source's lines out of other cores' caches, ready to be overwritten.
-void CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes);
+// The same, but takes the source's lines out of other cores' caches, ready to be overwritten. Does
+// nothing, and returns false, where that would not pay.
+bool CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes);
 
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes);
 
 // Into memory that another core has read, and is about to read again.
-inline void Stage(std::byte* slot, const std::byte* from, size_t bytes) {
+inline void CopyToSlot(std::byte* slot, const std::byte* from, size_t bytes) {
   if (prefetching_pays) return PrefetchingCopy(slot, from, bytes);
   std::memcpy(slot, from, bytes);
 }
 
 // Does nothing if `from` is null or is `to`.
-inline void Copy(std::byte* to, const std::byte* from, size_t bytes, Stores stores) {
+inline void Copy(std::byte* to, const std::byte* from, size_t bytes, StorePolicy stores) {
   if (to == from || from == nullptr) return;
   if (bytes >= 8 && bytes <= 16) {
     // Fixed sizes compile to a move each, where memcpy would be a call.
     std::memcpy(to, from, 8);
     std::memcpy(to + bytes - 8, from + bytes - 8, 8);
-  } else if (stores == Stores::kStreaming) {
+  } else if (stores == StorePolicy::kStreaming) {
     StreamingCopy(to, from, bytes);
-  } else if (stores == Stores::kMixed) {
+  } else if (stores == StorePolicy::kMixed) {
     PrefetchingCopy(to, from, bytes);
   } else if (bytes > 0) {
     std::memcpy(to, from, bytes);
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -7,7 +7,7 @@
 #include "base/cgroup.h"
 #include "base/fd.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 // Version 2 writes "none" as "max", and version 1 as -1.
@@ -40,4 +40,4 @@ std::optional<CpuQuota> ReadCpuQuota(const std::string& root) {
   return tightest;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

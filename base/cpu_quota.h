@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // A limit on processor time, such as `docker --cpus` sets. It leaves the affinity mask whole.
 struct CpuQuota {
@@ -17,4 +17,4 @@ struct CpuQuota {
 // a `root` that stands for "/".
 std::optional<CpuQuota> ReadCpuQuota(const std::string& root = "");
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

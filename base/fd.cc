@@ -15,7 +15,7 @@
 
 #include "base/lifetime.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 constexpr int kMostDescriptors = 1 << 20;  // Linux's default ceiling, fs.nr_open.
@@ -93,4 +93,4 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // While one exists, no new descriptor gets a number from 0 to 2, where the program's printf would
 // write to it. Closed ones are filled with placeholders on which reads and writes fail as before.
@@ -48,4 +48,4 @@ class Fd {
 // Raises the soft limit on descriptors to the hard one: a rank may need a few for every peer.
 void RaiseDescriptorLimit();
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // While one exists, the thread rounds to nearest, keeps subnormals and NaN payloads, and traps on
 // nothing. It costs one read of the control register if that is so already.
@@ -53,4 +53,4 @@ class DefaultFloatMode {
   const Register own_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -11,7 +11,7 @@
 
 #include "base/lifetime.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 namespace internal {
 inline std::atomic<uintptr_t> next_handle{0x4843'0000'0000};
@@ -87,4 +87,4 @@ class HandleTable {
   static inline std::atomic<uint64_t> removals_{0};
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -7,7 +7,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // FNV-1a: unlike absl::Hash and std::hash, the same in every process and build.
 inline uint64_t StableHash(absl::string_view bytes, uint64_t hash = 0xcbf29ce484222325) {
@@ -22,4 +22,4 @@ inline uint64_t RandomId() {
   return id;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

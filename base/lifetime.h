@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 namespace internal {
 inline std::atomic<uint32_t> fork_generation{0};
@@ -76,4 +76,4 @@ template <typename T>
   return box->value;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -16,7 +16,7 @@
 #include "base/text.h"
 #include "base/variable.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 constexpr int kOff = 4;
@@ -28,14 +28,14 @@ std::optional<int> ParseLevel(absl::string_view text) {
   for (const auto& [name, level] : kNames) {
     if (text == name) return level;
   }
-  return ParseWhole(text, 0, kOff);
+  return ParseUnsigned(text, 0, kOff);
 }
 
 struct Threshold {
   Threshold() {
-    if (const Variable global("ASCEND_GLOBAL_LOG_LEVEL"); global) Take(global, global.Folded());
+    if (const Variable global("ASCEND_GLOBAL_LOG_LEVEL"); global) Take(global, global.Normalized());
     const Variable modules("ASCEND_MODULE_LOG_LEVEL");
-    const std::string list = modules.Folded();
+    const std::string list = modules.Normalized();
     for (absl::string_view item : absl::StrSplit(list, absl::ByAnyChar(":,;"))) {
       if (absl::ConsumePrefix(&item, "hccl=")) Take(modules, item);
     }
@@ -112,4 +112,4 @@ void WarnOfBadLogLevel() {
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

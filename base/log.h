@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // The scale of ASCEND_GLOBAL_LOG_LEVEL. kAlways is for lines that users asked for by another
 // setting, or must see by default; only level 4 silences it.
@@ -24,4 +24,4 @@ void Log(LogLevel level, const Parts&... parts) {
   if (LogEnabled(level)) WriteLog(level, absl::StrCat(parts...));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

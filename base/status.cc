@@ -10,7 +10,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/numbers.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 constexpr char kHcclCode[] = "hccl";
@@ -83,4 +83,4 @@ aclError AclCodeOf(const absl::Status& status) {
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

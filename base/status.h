@@ -10,7 +10,7 @@
 #include "acl/acl_base.h"
 #include "hccl/hccl_types.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 absl::Status MakeHcclError(HcclResult code, absl::string_view message);
 absl::Status MakeAclError(aclError code, absl::string_view message);
@@ -34,7 +34,7 @@ std::string LimitHint(int cause);
 HcclResult HcclCodeOf(const absl::Status& status);
 aclError AclCodeOf(const absl::Status& status);
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base
 
 #define HCCLX_RETURN_IF_ERROR(expression)                                            \
   do {                                                                               \

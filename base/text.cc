@@ -12,9 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/hash.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
-std::optional<uint64_t> ParseWhole(absl::string_view text, uint64_t low, uint64_t high) {
+std::optional<uint64_t> ParseUnsigned(absl::string_view text, uint64_t low, uint64_t high) {
   uint64_t value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc() || end != text.end() || value < low || value > high) return std::nullopt;
@@ -24,7 +24,7 @@ std::optional<uint64_t> ParseWhole(absl::string_view text, uint64_t low, uint64_
 std::optional<std::pair<uint64_t, uint64_t>> ParseRange(absl::string_view text, uint64_t low,
                                                         uint64_t high) {
   const auto parse = [&](absl::string_view number) {
-    return ParseWhole(absl::StripAsciiWhitespace(number), low, high);
+    return ParseUnsigned(absl::StripAsciiWhitespace(number), low, high);
   };
   const size_t dash = text.find('-');
   const auto first = parse(text.substr(0, dash));
@@ -88,4 +88,4 @@ std::string Fingerprint(absl::string_view text) {
   return absl::StrCat(absl::Hex(StableHash(text), absl::kZeroPad16));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -8,10 +8,10 @@
 
 #include "absl/strings/string_view.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // Plain digits whose value lies in [low, high]: no sign, space or exponent.
-std::optional<uint64_t> ParseWhole(absl::string_view text, uint64_t low, uint64_t high);
+std::optional<uint64_t> ParseUnsigned(absl::string_view text, uint64_t low, uint64_t high);
 
 // "N" or "FIRST-LAST" within [low, high]. The numbers may have spaces around them.
 std::optional<std::pair<uint64_t, uint64_t>> ParseRange(absl::string_view text, uint64_t low,
@@ -37,4 +37,4 @@ std::string Quoted(absl::string_view text);
 // 16 hex digits that are the same on every machine and in every release. Not cryptographic.
 std::string Fingerprint(absl::string_view text);
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -9,7 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/status.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 std::thread StartThread(const char* name, std::function<void()> body) {
   sigset_t blocked;
@@ -32,4 +32,4 @@ std::thread StartThread(const char* name, std::function<void()> body) {
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

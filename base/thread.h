@@ -3,10 +3,10 @@
 #include <functional>
 #include <thread>
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // Starts a thread that takes none of the program's signals. `name` has at most 15 characters.
 // Throws std::system_error, which names the limits to raise, if there is no room for one.
 std::thread StartThread(const char* name, std::function<void()> body);
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "base/log.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 namespace {
 
 constexpr absl::string_view kRuntimeNames[] = {
@@ -61,15 +61,15 @@ Variable::Variable(const char* name) : name_(name) {
   text_ = std::string(text);
 }
 
-std::string Variable::Folded() const {
+std::string Variable::Normalized() const {
   std::string folded = absl::AsciiStrToLower(text_);
   std::erase_if(folded, absl::ascii_isspace);
   return folded;
 }
 
-absl::StatusOr<uint64_t> Variable::Whole(uint64_t low, uint64_t high,
-                                         absl::string_view unit) const {
-  if (const auto value = ParseWhole(text_, low, high)) return *value;
+absl::StatusOr<uint64_t> Variable::Unsigned(uint64_t low, uint64_t high,
+                                            absl::string_view unit) const {
+  if (const auto value = ParseUnsigned(text_, low, high)) return *value;
   return MustBe("a whole number from ", low, " to ", high, unit);
 }
 
@@ -94,4 +94,4 @@ void WarnOfUnknownVariables() {
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

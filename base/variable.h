@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "base/text.h"
 
-namespace hcclx {
+namespace hcclx::inline base {
 
 // An environment variable's value, without the spaces, CR or quotes that env files leave around it.
 // Empty counts as unset.
@@ -20,7 +20,7 @@ class Variable {
   const char* name() const { return name_; }
   const std::string& text() const { return text_; }
   // In lower case, and with no spaces.
-  std::string Folded() const;
+  std::string Normalized() const;
 
   template <typename... Parts>
   absl::Status MustBe(const Parts&... expected) const {
@@ -28,7 +28,7 @@ class Variable {
                  expected...);
   }
 
-  absl::StatusOr<uint64_t> Whole(uint64_t low, uint64_t high, absl::string_view unit = "") const;
+  absl::StatusOr<uint64_t> Unsigned(uint64_t low, uint64_t high, absl::string_view unit = "") const;
   absl::StatusOr<bool> Switch(bool if_unset) const;
 
  private:
@@ -39,4 +39,4 @@ class Variable {
 // Warns of each HCCLX_* variable that nothing reads, and suggests the nearest name.
 void WarnOfUnknownVariables();
 
-}  // namespace hcclx
+}  // namespace hcclx::inline base

@@ -6,10 +6,10 @@ if(HCCLX_SANITIZE)
 endif()
 
 add_executable(reduce_bench reduce_bench.cc)
-target_link_libraries(reduce_bench PRIVATE hcclx_core benchmark::benchmark_main)
+target_link_libraries(reduce_bench PRIVATE hcclx_device hcclx_types benchmark::benchmark_main)
 
 add_executable(health_bench health_bench.cc)
-target_link_libraries(health_bench PRIVATE hcclx_core benchmark::benchmark_main)
+target_link_libraries(health_bench PRIVATE hcclx_health benchmark::benchmark_main)
 
 add_executable(scale_rank scale_rank.c)
 target_link_libraries(scale_rank PRIVATE hcomm)

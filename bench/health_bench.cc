@@ -1,48 +1,49 @@
 // What the checks add to every call, and to every poll of a call that has to wait.
 #include <benchmark/benchmark.h>
 
-#include "hcomm/health/ledger.h"
+#include "hcomm/health/stall_timer.h"
 
 namespace hcclx {
 namespace {
 
-std::shared_ptr<Ledger> LoneLedger() {
-  Seat seat;
-  seat.roster.members.resize(1);
-  return Ledger::Open(Node::Start(std::move(seat), Settings()).value(),
-                      {.id = 1, .name = "bench", .job_ranks = {0}}, kForever);
+std::shared_ptr<health::CommHealth> HealthOfOneRank() {
+  static const bootstrap::PeerTable peers = {.members = {{}}};
+  static fault::FaultInjector no_faults({}, 0, nullptr);
+  return std::make_shared<health::CommHealth>(
+      health::CommHealth::Service{peers, kForever, no_faults, nullptr, [] {}},
+      health::Membership{.id = 1, .name = "bench", .job_ranks = {0}}, kForever);
 }
 
 // Numbers and records a call, and compares the signatures of its messages.
 void CheckCall(benchmark::State& state) {
-  const std::shared_ptr<Ledger> ledger = LoneLedger();
+  const std::shared_ptr<health::CommHealth> health = HealthOfOneRank();
   Call call;
   for ([[maybe_unused]] auto iteration : state) {
-    call.signature.sequence = ledger->next_sequence();
-    ledger->Issued(call);
-    Vigil vigil;
-    benchmark::DoNotOptimize(vigil);
-    benchmark::DoNotOptimize(ledger->troubled());
+    health->history.Number(call.signature, 0);
+    health->history.Add(call);
+    health::StallTimer timer;
+    benchmark::DoNotOptimize(timer);
+    benchmark::DoNotOptimize(health->needs_check());
     for (int64_t message = 0; message < state.range(0); ++message) {
-      Signature theirs = call.signature;
+      transport::Signature theirs = call.signature;
       benchmark::DoNotOptimize(theirs);
       benchmark::DoNotOptimize(theirs == call.signature);
     }
-    vigil.Advanced();
-    ledger->Completed(call);
+    timer.Advanced();
+    health->history.Complete(call);
   }
 }
 BENCHMARK(CheckCall)->ArgName("messages")->Arg(1)->Arg(7);
 
 void CheckBlockedPoll(benchmark::State& state) {
-  const std::shared_ptr<Ledger> ledger = LoneLedger();
+  const std::shared_ptr<health::CommHealth> health = HealthOfOneRank();
   const Call call;
-  const Obstacle obstacle;
-  Vigil vigil;
+  const WaitReason wait_reason;
+  health::StallTimer timer;
   for ([[maybe_unused]] auto iteration : state) {
-    benchmark::DoNotOptimize(vigil.Blocked(*ledger, call, obstacle, nullptr).ok());
+    benchmark::DoNotOptimize(timer.Blocked(*health, call, wait_reason, nullptr).ok());
   }
-  vigil.Advanced();
+  timer.Advanced();
 }
 BENCHMARK(CheckBlockedPoll);
 

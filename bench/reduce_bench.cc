@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
-#include "base/data_type.h"
-#include "hcomm/executor/reduce.h"
+#include "device/host/reduce.h"
+#include "hcomm/types/data_type.h"
 
 namespace hcclx {
 namespace {
@@ -29,7 +29,7 @@ class Buffers {
   std::unique_ptr<std::byte, decltype(&std::free)> memory_{nullptr, std::free};
 };
 
-void Copy(benchmark::State& state, Stores stores) {
+void Copy(benchmark::State& state, StorePolicy stores) {
   const size_t bytes = state.range(0);
   const Buffers buffers(2, bytes);
   for ([[maybe_unused]] auto turn : state) {
@@ -40,10 +40,10 @@ void Copy(benchmark::State& state, Stores stores) {
 }
 
 void Reduce(benchmark::State& state, HcclDataType type, HcclReduceOp op, size_t sources = 2,
-            size_t destinations = 1, Stores stores = Stores::kCached) {
+            size_t destinations = 1, StorePolicy stores = StorePolicy::kCached) {
   const size_t bytes = state.range(0), count = bytes / SizeOf(type);
   const Buffers buffers(sources + destinations, bytes);
-  const ReduceKernel kernel = FindReduceKernel(type, op);
+  const device::ReduceKernel kernel = device::FindReduceKernel(type, op);
   for ([[maybe_unused]] auto turn : state) {
     kernel({buffers.pointers.data(), sources}, {&buffers.pointers[sources], destinations}, count,
            stores);
@@ -58,9 +58,9 @@ void Sizes(benchmark::internal::Benchmark* benchmark) {
 constexpr HcclDataType kFp32 = HCCL_DATA_TYPE_FP32;
 constexpr HcclReduceOp kSum = HCCL_REDUCE_SUM;
 
-BENCHMARK_CAPTURE(Copy, memcpy, Stores::kCached)->Apply(Sizes);
-BENCHMARK_CAPTURE(Copy, streaming, Stores::kStreaming)->Apply(Sizes);
-BENCHMARK_CAPTURE(Copy, prefetching, Stores::kMixed)->Apply(Sizes);
+BENCHMARK_CAPTURE(Copy, memcpy, StorePolicy::kCached)->Apply(Sizes);
+BENCHMARK_CAPTURE(Copy, streaming, StorePolicy::kStreaming)->Apply(Sizes);
+BENCHMARK_CAPTURE(Copy, prefetching, StorePolicy::kMixed)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, fp32_sum, kFp32, kSum)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, fp16_sum, HCCL_DATA_TYPE_FP16, kSum)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, bf16_sum, HCCL_DATA_TYPE_BFP16, kSum)->Apply(Sizes);
@@ -68,10 +68,10 @@ BENCHMARK_CAPTURE(Reduce, fp32_max, kFp32, HCCL_REDUCE_MAX)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, int8_prod, HCCL_DATA_TYPE_INT8, HCCL_REDUCE_PROD)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, int64_min, HCCL_DATA_TYPE_INT64, HCCL_REDUCE_MIN)->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, fp32_sum_2_to_2, kFp32, kSum, 2, 2)->Apply(Sizes);
-BENCHMARK_CAPTURE(Reduce, fp32_sum_2_to_2_streaming, kFp32, kSum, 2, 2, Stores::kStreaming)
+BENCHMARK_CAPTURE(Reduce, fp32_sum_2_to_2_streaming, kFp32, kSum, 2, 2, StorePolicy::kStreaming)
     ->Apply(Sizes);
 BENCHMARK_CAPTURE(Reduce, fp32_sum_8_to_8, kFp32, kSum, 8, 8)->Apply(Sizes);
-BENCHMARK_CAPTURE(Reduce, fp32_sum_8_to_8_streaming, kFp32, kSum, 8, 8, Stores::kStreaming)
+BENCHMARK_CAPTURE(Reduce, fp32_sum_8_to_8_streaming, kFp32, kSum, 8, 8, StorePolicy::kStreaming)
     ->Apply(Sizes);
 
 }  // namespace

@@ -33,7 +33,7 @@ void Check(int code) {
   std::exit(1);
 }
 
-struct Entrant {
+struct Candidate {
   HcclComm comm;
   std::string name;
   std::vector<float> times_us;
@@ -45,32 +45,33 @@ struct Entrant {
 };
 
 // All algorithms at one size.
-struct Race {
+struct Comparison {
   size_t bytes;
   std::string chosen;
-  std::vector<Entrant> entrants;
+  std::vector<Candidate> candidates;
 
-  float best() { return std::ranges::min_element(entrants, {}, &Entrant::median)->median(); }
-  float ours() { return std::ranges::find(entrants, chosen, &Entrant::name)->median(); }
+  float best() { return std::ranges::min_element(candidates, {}, &Candidate::median)->median(); }
+  float ours() { return std::ranges::find(candidates, chosen, &Candidate::name)->median(); }
 };
 
 // Regret is the chosen algorithm's time over the best one's. A cliff is a doubling of the size that
 // makes the call quicker, or more than twice as slow, by that factor.
-void Report(std::vector<Race>& races) {
+void Report(std::vector<Comparison>& races) {
   std::printf("%9s", "bytes");
-  for (const Entrant& entrant : races[0].entrants) std::printf(" %14s", entrant.name.c_str());
+  for (const Candidate& candidate : races[0].candidates)
+    std::printf(" %14s", candidate.name.c_str());
   std::printf(" %7s %6s\n", "regret", "cliff");
   std::pair<float, size_t> worst_regret, worst_cliff;
   float before = races[0].ours();
-  for (Race& race : races) {
-    const float regret = race.ours() / race.best();
-    const float growth = race.ours() / std::exchange(before, race.ours());
+  for (Comparison& comparison : races) {
+    const float regret = comparison.ours() / comparison.best();
+    const float growth = comparison.ours() / std::exchange(before, comparison.ours());
     const float cliff = std::max({1.0F, growth / 2, 1 / growth});
-    worst_regret = std::max(worst_regret, {regret, race.bytes});
-    worst_cliff = std::max(worst_cliff, {cliff, race.bytes});
-    std::printf("%9zu", race.bytes);
-    for (Entrant& entrant : race.entrants) {
-      std::printf(" %13.2f%c", entrant.median(), entrant.name == race.chosen ? '*' : ' ');
+    worst_regret = std::max(worst_regret, {regret, comparison.bytes});
+    worst_cliff = std::max(worst_cliff, {cliff, comparison.bytes});
+    std::printf("%9zu", comparison.bytes);
+    for (Candidate& candidate : comparison.candidates) {
+      std::printf(" %13.2f%c", candidate.median(), candidate.name == comparison.chosen ? '*' : ' ');
     }
     std::printf(" %7.2f %6.2f\n", regret, cliff);
   }
@@ -105,29 +106,32 @@ class Sweep {
   }
 
   void Run(size_t largest, int rounds) {
-    std::vector<Race> races;
+    std::vector<Comparison> races;
     for (size_t bytes = 8; bytes <= largest; bytes *= 2) {
       races.push_back({bytes, AlgorithmOf(world_, bytes), entrants_});
     }
     for (int round = 0; round < rounds; ++round) {
-      for (Race& race : races) RunRound(race, round);
+      for (Comparison& comparison : races) RunRound(comparison, round);
     }
     if (rank_ == 0) Report(races);
   }
 
  private:
-  void RunRound(Race& race, int round) {
-    // In a crowd, an algorithm's time depends on the one before it. All ranks shuffle alike.
-    std::vector<std::reference_wrapper<Entrant>> order(race.entrants.begin(), race.entrants.end());
+  void RunRound(Comparison& comparison, int round) {
+    // When oversubscribed, an algorithm's time depends on the one before it. All ranks shuffle
+    // alike.
+    std::vector<std::reference_wrapper<Candidate>> order(comparison.candidates.begin(),
+                                                         comparison.candidates.end());
     std::ranges::shuffle(order, random_);
-    for (Entrant& entrant : order) {
-      if (round > 1 && entrant.name != race.chosen && entrant.median() > kHopeless * race.best()) {
+    for (Candidate& candidate : order) {
+      if (round > 1 && candidate.name != comparison.chosen &&
+          candidate.median() > kHopeless * comparison.best()) {
         continue;
       }
-      const float warm_up_us = Time(entrant.comm, race.bytes, 1);
+      const float warm_up_us = Time(candidate.comm, comparison.bytes, 1);
       const int calls =
-          1 + static_cast<int>(kBatchUs / (round == 0 ? warm_up_us : entrant.median()));
-      entrant.times_us.push_back(Time(entrant.comm, race.bytes, calls));
+          1 + static_cast<int>(kBatchUs / (round == 0 ? warm_up_us : candidate.median()));
+      candidate.times_us.push_back(Time(candidate.comm, comparison.bytes, calls));
     }
   }
 
@@ -174,7 +178,7 @@ class Sweep {
   uint32_t size_ = 0;
   void* input_ = nullptr;
   void* output_ = nullptr;
-  std::vector<Entrant> entrants_;
+  std::vector<Candidate> entrants_;
   std::mt19937 random_{1};
 };
 

@@ -8,7 +8,7 @@ target_link_libraries(hcclx_test_pch PRIVATE GTest::gtest)
 add_custom_target(sanitized_programs)
 
 # hcclx_test(NAME SOURCES ... LIBRARIES ...) builds one GoogleTest program. Tests of internals link
-# hcclx_core; tests of the C interface link hcomm. None links both: that would be two runtimes.
+# a folder's library; tests of the C interface link hcomm. None links both: that would be two runtimes.
 function(hcclx_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "transport/device/gpu_memory.h"
+#include "device/gpu.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 class StagedLink final : public Link {
@@ -14,7 +14,8 @@ class StagedLink final : public Link {
 
   bool Open() override { return Note(link_->Open()); }
 
-  bool Send(const Signature& signature, std::span<const std::byte> data, Loan /*loan*/) override {
+  bool Send(const Signature& signature, std::span<const std::byte> data,
+            const ZeroCopy& /*zero_copy*/) override {
     std::byte* staged = Reserve(data.size());
     if (staged == nullptr || !Check(gpu_.Copy(staged, data.data(), data.size()))) return false;
     Commit(signature, data.size(), /*replied=*/false);
@@ -48,10 +49,9 @@ class StagedLink final : public Link {
     link_->Release(/*replied=*/false);
   }
 
-  uint64_t Mark() const override { return link_->Mark(); }
-  bool Settle(uint64_t mark) override { return Note(link_->Settle(mark)); }
-  bool queues() const override { return link_->queues(); }
-  bool Abort() override { return link_->Abort(); }
+  uint64_t SendPosition() const override { return link_->SendPosition(); }
+  bool Flush(uint64_t position) override { return Note(link_->Flush(position)); }
+  bool needs_polling() const override { return link_->needs_polling(); }
   const Traffic& traffic() const override { return link_->traffic(); }
 
  private:
@@ -61,14 +61,15 @@ class StagedLink final : public Link {
     return succeeded;
   }
 
-  std::byte* Pinned(GpuBuffer& buffer) {
-    return Check(buffer.Fit(gpu_, slot_bytes_, GpuSpace::kPinned)) ? buffer.data() : nullptr;
+  std::byte* Pinned(device::DeviceBuffer& buffer) {
+    return Check(buffer.Fit(gpu_, slot_bytes_, device::MemorySpace::kPinned)) ? buffer.data()
+                                                                              : nullptr;
   }
 
-  Gpu& gpu_;
+  device::Gpu& gpu_;
   const size_t slot_bytes_;
-  GpuBuffer outgoing_;
-  GpuBuffer incoming_;
+  device::DeviceBuffer outgoing_;
+  device::DeviceBuffer incoming_;
   Message message_;
   const std::unique_ptr<Link> link_;
 };
@@ -79,4 +80,4 @@ std::unique_ptr<Link> StageForGpu(std::unique_ptr<Link> link, const LinkSpec& sp
   return std::make_unique<StagedLink>(std::move(link), spec);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

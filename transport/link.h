@@ -1,5 +1,12 @@
 // A two-way, ordered channel of messages between two ranks. No call blocks, and one thread uses a
-// link at a time.
+// link at a time. A call that returns false or null should be repeated later; `failure` tells
+// whether that is hopeless.
+//
+// Zero-copy access. A sender may offer its own memory instead of a copy (ZeroCopy). The receiver
+// touches it only between BeginPeerAccess and EndPeerAccess, and then releases the message, which
+// lets the sender's Flush succeed. An end whose call fails calls RevokePeerAccess. After that:
+// - no access begins, and one that was under way is reported as worthless by EndPeerAccess;
+// - the end may reuse its memory once that call returns true, or once DetachPeer does.
 #pragma once
 
 #include <atomic>
@@ -11,7 +18,7 @@
 #include "base/copy.h"
 #include "base/status.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 // A link takes this many messages that its peer has not released.
 inline constexpr uint32_t kSlotDepth = 4;
@@ -37,15 +44,15 @@ static_assert(sizeof(Signature) == 24);
 struct Message {
   Signature signature;
   size_t bytes = 0;
-  // Null if the peer wrote the payload where our Loan::reply asked.
+  // Null if the peer wrote the payload where our ZeroCopy::reply asked.
   const std::byte* data = nullptr;
   // If set, an answer of the same size may be written here. It may be `data`.
   std::byte* reply = nullptr;
-  // `data` or `reply` is the peer's own memory, so call Borrow before touching it.
-  bool on_loan = false;
+  // `data` or `reply` is the peer's own memory.
+  bool zero_copy = false;
 };
 
-// Who should move a lent payload to its destination.
+// Who should move a zero-copy payload to its destination.
 enum class Copier : uint8_t {
   kReceiver,  // It may also read the payload where it lies.
   kBoth,      // The sender has nothing else to do.
@@ -53,12 +60,12 @@ enum class Copier : uint8_t {
 };
 
 // Memory that the peer may use directly. A link is free to ignore any part.
-struct Loan {
-  bool data = false;  // The payload stays unchanged until the link has settled.
-  // For any but the receiver, the sender must call Settle whenever it waits, for whatever reason.
+struct ZeroCopy {
+  bool data = false;  // The payload stays unchanged until it has been flushed.
+  // For any but the receiver, the sender must call Progress whenever it waits, for whatever reason.
   Copier copier = Copier::kReceiver;
-  Stores stores = Stores::kCached;    // For the call's size.
-  std::byte* reply = nullptr;         // Where the answer belongs.
+  StorePolicy stores = StorePolicy::kCached;  // For the call's size.
+  std::byte* reply = nullptr;                 // Where the answer belongs.
   std::span<const std::byte> output;  // The call's, around `reply`. A failure leaves it undefined.
 };
 
@@ -69,38 +76,40 @@ class Link {
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
 
-  // Advances the connection. Nothing but Abort may be called before it has returned true.
+  // Advances the connection, which needs no call by the peer. Nothing but RevokePeerAccess may be
+  // called before it has returned true.
   virtual bool Open() = 0;
 
   // False if no slot is free.
-  virtual bool Send(const Signature& signature, std::span<const std::byte> data, Loan loan) = 0;
-
-  // Memory for the next message; null if no slot is free. It is good until the next Reserve, Send
-  // or Settle, and reserving commits to nothing.
+  virtual bool Send(const Signature& signature, std::span<const std::byte> data,
+                    const ZeroCopy& zero_copy) = 0;
+  // Memory in which to build the next message; null if no slot is free. It is good until the next
+  // Reserve, Send or Flush, and reserving commits to nothing.
   virtual std::byte* Reserve(size_t bytes) = 0;
-  // `replied` says that the payload went to a Message::reply instead.
+  // Sends it. `replied` says that the payload went to a Message::reply instead.
   virtual void Commit(const Signature& signature, size_t bytes, bool replied) = 0;
 
   // The oldest message, or null. Repeatable until Release. If it has the expected signature and
   // fits `into` exactly, the link may deliver it there.
   virtual const Message* Peek(const Signature& expected, std::span<std::byte> into) = 0;
-  // False if the peer has taken its memory back.
-  virtual bool Borrow() { return true; }
-  // False if it did so meanwhile, which makes what was read worthless.
-  virtual bool EndBorrowing() { return true; }
   // `replied` says that Message::reply holds an answer, which the next Commit announces.
   virtual void Release(bool replied) = 0;
 
-  // Marks what has been sent so far, for Settle.
-  virtual uint64_t Mark() const = 0;
-  // Moves queued bytes. True once nothing up to the mark needs this rank or its memory any more.
-  virtual bool Settle(uint64_t mark) = 0;
-  // True if sent bytes can queue here or in a network, so that Settle must be called while waiting.
-  virtual bool queues() const = 0;
+  // What has been sent so far.
+  virtual uint64_t SendPosition() const = 0;
+  // Moves queued bytes. True once nothing up to `position` needs this rank or its memory any more.
+  virtual bool Flush(uint64_t position) = 0;
+  // Moves queued bytes, and does the copies that the peer has asked for.
+  void Progress() { Flush(0); }
+  // True if sent bytes can queue here or in a network, so that waits must call Progress.
+  virtual bool needs_polling() const = 0;
 
-  // Takes back all loans. True once the peer has stopped using them.
-  virtual bool Abort() { return true; }
-  // After Abort, makes it harmless for the peer to go on. False if only waiting will do that.
+  // These two are false if the peer has revoked access.
+  virtual bool BeginPeerAccess() { return true; }
+  virtual bool EndPeerAccess() { return true; }
+  // True once the peer is outside this rank's memory.
+  virtual bool RevokePeerAccess() { return true; }
+  // After that, makes it harmless for the peer to go on. False if only waiting will do.
   virtual bool DetachPeer() { return false; }
 
   // Why the link will never move again, if that is known. Any thread may ask.
@@ -141,4 +150,4 @@ class Link {
   std::atomic<bool> failed_{false};
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -5,11 +5,11 @@
 
 #include "base/lifetime.h"
 #include "base/text.h"
-#include "transport/device/arena.h"
+#include "device/memory/arena.h"
 #include "transport/dma/mapping.h"
 #include "transport/net/asio.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 enum Reply : uint8_t { kAccepted, kCrossed, kRefused };  // The cause follows a refusal.
@@ -62,7 +62,7 @@ absl::StatusOr<LinkResources> ShareWithProcess(const Socket& socket, uint64_t pr
 
 // With a code that IsLocalFault knows.
 absl::StatusOr<int> OwnArena() {
-  const absl::StatusOr<int> arena = ArenaFd();
+  const absl::StatusOr<int> arena = device::ArenaFd();
   return arena.ok() ? arena : Error(HCCL_E_SYSCALL, arena.status().message());
 }
 
@@ -72,11 +72,11 @@ struct LinkConnector::Protocol {
   using Result = absl::StatusOr<LinkResources>;
 
   static awaitable<void> Dial(LinkConnector& self, Key key, const Endpoint& peer, uint64_t bytes) {
-    const auto [communicator, rank, lane] = key;
+    const auto [communicator, rank, traffic_class] = key;
     Socket socket(self.reactor_);
     const Connector connector = {
         .address = bytes > 0 ? peer.local : peer.network,
-        .hello = {.purpose = lane, .from = self.self_.rank, .communicator = communicator},
+        .hello = {.purpose = traffic_class, .from = self.self_.rank, .communicator = communicator},
         .secret = self.secret_};
     absl::Status status = co_await Connect(socket, connector);
     if (status.ok() && bytes > 0) status = co_await SendRequest(socket, bytes);
@@ -168,9 +168,9 @@ LinkConnector::~LinkConnector() {
 
 absl::StatusOr<std::optional<LinkResources>> LinkConnector::Poll(const LinkSpec& spec,
                                                                  size_t shared_bytes) {
-  const Key key(spec.communicator, spec.peer.rank, spec.lane);
+  const Key key(spec.communicator, spec.peer.rank, spec.traffic_class);
   const bool threads = shared_bytes > 0 && spec.peer.process == self_.process;
-  if (threads) HCCLX_RETURN_IF_ERROR(MeetThread(spec, shared_bytes));
+  if (threads) HCCLX_RETURN_IF_ERROR(ConnectThread(spec, shared_bytes));
   const std::lock_guard lock(mutex_);
   const auto link = links_.find(key);
   if (link == links_.end()) {
@@ -190,19 +190,19 @@ absl::StatusOr<std::optional<LinkResources>> LinkConnector::Poll(const LinkSpec&
 }
 
 // Threads use one mapping, or ThreadSanitizer could not see them synchronise.
-absl::Status LinkConnector::MeetThread(const LinkSpec& spec, size_t shared_bytes) {
+absl::Status LinkConnector::ConnectThread(const LinkSpec& spec, size_t shared_bytes) {
   auto& all = ProcessWide<ConnectorsOfProcess>();
   const std::lock_guard all_lock(all.mutex);
   const auto found = all.by_name.find(spec.peer.local.local_name);
   if (found == all.by_name.end()) return absl::OkStatus();  // It is still starting, or has gone.
   LinkConnector& peer = *found->second;
   const std::scoped_lock lock(mutex_, peer.mutex_);
-  const Key key(spec.communicator, spec.peer.rank, spec.lane);
+  const Key key(spec.communicator, spec.peer.rank, spec.traffic_class);
   if (links_.contains(key)) return absl::OkStatus();
   HCCLX_ASSIGN_OR_RETURN(const Fd file, NewSharedMemory(shared_bytes));
   HCCLX_ASSIGN_OR_RETURN(LinkResources link, MapShared(file, shared_bytes));
   peer.links_.emplace(
-      Key(spec.communicator, self_.rank, spec.lane),
+      Key(spec.communicator, self_.rank, spec.traffic_class),
       Entry{State::kDone, LinkResources{.shared_bytes = shared_bytes, .memory = link.memory}});
   links_.emplace(key, Entry{State::kDone, std::move(link)});
   return absl::OkStatus();
@@ -236,4 +236,4 @@ void LinkConnector::Forget(uint64_t communicator) {
   std::erase_if(links_, [&](const auto& link) { return std::get<0>(link.first) == communicator; });
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

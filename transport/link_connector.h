@@ -22,12 +22,12 @@
 #include <string>
 #include <tuple>
 
+#include "device/gpu.h"
 #include "transport/net/reactor.h"
 #include "transport/net/socket.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
-class Gpu;
 class Mapping;
 class PeerArena;
 
@@ -45,12 +45,9 @@ struct LinkSpec {
   const Endpoint& self;
   const Endpoint& peer;
   uint64_t communicator;
-  uint16_t lane;
-  size_t slot_bytes;   // The largest payload.
-  Gpu* gpu = nullptr;  // If set, payloads are in memory that this card works on.
-
-  // True at exactly one end, which is not always the one that dials.
-  bool dials() const { return self.rank < peer.rank; }
+  uint16_t traffic_class;
+  size_t slot_bytes;           // The largest payload.
+  device::Gpu* gpu = nullptr;  // If set, payloads are in memory that this GPU works on.
 };
 
 // What one end of a link gets: a TCP socket, or the rest.
@@ -84,10 +81,10 @@ class LinkConnector {
     State state;
     absl::StatusOr<std::optional<LinkResources>> result = std::nullopt;
   };
-  using Key = std::tuple<uint64_t, uint64_t, uint16_t>;  // Communicator, peer and lane.
+  using Key = std::tuple<uint64_t, uint64_t, uint16_t>;  // Communicator, peer and traffic class.
   struct Protocol;
 
-  absl::Status MeetThread(const LinkSpec& spec, size_t shared_bytes);
+  absl::Status ConnectThread(const LinkSpec& spec, size_t shared_bytes);
   // Does nothing if the link has left `state`.
   void Finish(const Key& key, State state, absl::StatusOr<LinkResources> result);
 
@@ -99,4 +96,4 @@ class LinkConnector {
   std::map<Key, Entry> links_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -3,7 +3,7 @@
 #include "transport/dma/dma_transport.h"
 #include "transport/tcp/tcp_transport.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 std::span<const Transport* const> Transports() {
   static const Transport* const kAll[] = {new DmaTransport, new TcpTransport};
@@ -19,4 +19,4 @@ const Transport* ChooseTransport(absl::string_view wanted, const Endpoint& self,
   return nullptr;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -6,7 +6,7 @@
 #include "transport/link.h"
 #include "transport/link_connector.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 class Transport {
  public:
@@ -28,4 +28,4 @@ std::span<const Transport* const> Transports();
 const Transport* ChooseTransport(absl::string_view wanted, const Endpoint& self,
                                  const Endpoint& peer);
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -224,7 +224,8 @@ std::vector<float> Sample(const Library& library, Trial& trial, size_t batches, 
     if (align || i == 0) library.call(Op::kBarrier, nullptr, nullptr, 0);
     times[i] = trial.Time(calls) / calls;
   }
-  // In a crowd, the gather would take the cores from ranks that are still timing their last call.
+  // When oversubscribed, the gather would take the cores from ranks that are still timing their
+  // last call.
   library.call(Op::kBarrier, nullptr, nullptr, 0);
   return Worst(library, times);
 }

@@ -6,10 +6,10 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "transport/device/context.h"
-#include "transport/device/oom_injection.h"
+#include "hcomm/context/context.h"
+#include "hcomm/fault/oom_injection.h"
 
-namespace hcclx {
+namespace hcclx::api {
 
 inline absl::StatusOr<Deadline> DeadlineAfterMs(int32_t timeout_ms,
                                                 aclError refusal = ACL_ERROR_RT_PARAM_INVALID) {
@@ -20,13 +20,13 @@ inline absl::StatusOr<Deadline> DeadlineAfterMs(int32_t timeout_ms,
 }
 
 // The stream that a task of the user's is about to go on.
-inline absl::StatusOr<Stream*> StreamForTask(aclrtStream handle) {
-  HCCLX_ASSIGN_OR_RETURN(DeviceStream* const stream, ResolveOwnStream(handle));
-  HCCLX_RETURN_IF_ERROR(CheckInjectedOpOom(stream->context().device()));
+inline absl::StatusOr<device::Stream*> StreamForTask(aclrtStream handle) {
+  HCCLX_ASSIGN_OR_RETURN(context::DeviceStream* const stream, context::ResolveOwnStream(handle));
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOpOom(stream->context().device()));
   return stream;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::api
 
 #define HCCLX_ACL_REQUIRE(pointer) \
   if ((pointer) == nullptr) return ::hcclx::AclError(ACL_ERROR_INVALID_PARAM, #pointer " is null")

@@ -5,12 +5,12 @@
 #include <string>
 
 #include "acl/acl.h"
-#include "base/settings.h"
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
-#include "transport/device/context.h"
+#include "hcomm/config/settings.h"
+#include "hcomm/context/context.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 // Callers may hold a name for ever.
@@ -31,7 +31,7 @@ extern "C" {
 aclError aclrtGetDeviceCount(uint32_t* count) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(count);
-    HCCLX_ASSIGN_OR_RETURN(*count, DeviceCount());
+    HCCLX_ASSIGN_OR_RETURN(*count, context::DeviceCount());
     return absl::OkStatus();
   });
 }
@@ -40,7 +40,7 @@ aclError aclrtGetDeviceCount(uint32_t* count) {
 const char* aclrtGetSocName() {
   const char* name = "hcclx-host";
   AclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const DeviceSettings settings, ReadDeviceSettings());
+    HCCLX_ASSIGN_OR_RETURN(const config::DeviceSettings settings, config::ReadDeviceSettings());
     if (settings.cuda) name = "hcclx-cuda";
     if (!settings.soc_name.empty()) name = ProcessWide<SocNames>().Keep(settings.soc_name);
     return absl::OkStatus();
@@ -49,33 +49,33 @@ const char* aclrtGetSocName() {
 }
 
 aclError aclrtSetDevice(int32_t device) {
-  return AclCall(__func__, [&] { return SetDevice(device); });
+  return AclCall(__func__, [&] { return context::SetDevice(device); });
 }
 
 aclError aclrtGetDevice(int32_t* device) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(device);
-    HCCLX_ASSIGN_OR_RETURN(*device, CurrentDevice());
+    HCCLX_ASSIGN_OR_RETURN(*device, context::CurrentDevice());
     return absl::OkStatus();
   });
 }
 
 aclError aclrtResetDevice(int32_t device) {
-  return AclCall(__func__, [&] { return ResetDevice(device, /*force=*/false); });
+  return AclCall(__func__, [&] { return context::ResetDevice(device, /*force=*/false); });
 }
 
 aclError aclrtResetDeviceForce(int32_t device) {
-  return AclCall(__func__, [&] { return ResetDevice(device, /*force=*/true); });
+  return AclCall(__func__, [&] { return context::ResetDevice(device, /*force=*/true); });
 }
 
 aclError aclrtSynchronizeDevice() {
-  return AclCall(__func__, [] { return SynchronizeDevice(kNever); });
+  return AclCall(__func__, [] { return context::SynchronizeDevice(kNever); });
 }
 
 aclError aclrtSynchronizeDeviceWithTimeout(int32_t timeout_ms) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ASSIGN_OR_RETURN(const Deadline deadline, DeadlineAfterMs(timeout_ms));
-    return SynchronizeDevice(deadline);
+    return context::SynchronizeDevice(deadline);
   });
 }
 
@@ -101,7 +101,7 @@ aclError aclrtGetRunMode(aclrtRunMode* mode) {
 aclError aclrtCreateContext(aclrtContext* context, int32_t device) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(context);
-    HCCLX_ASSIGN_OR_RETURN(*context, CreateContext(device));
+    HCCLX_ASSIGN_OR_RETURN(*context, context::CreateContext(device));
     return absl::OkStatus();
   });
 }
@@ -109,25 +109,25 @@ aclError aclrtCreateContext(aclrtContext* context, int32_t device) {
 aclError aclrtDestroyContext(aclrtContext context) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(context);
-    return DestroyContext(context);
+    return context::DestroyContext(context);
   });
 }
 
 aclError aclrtSetCurrentContext(aclrtContext context) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(context);
-    return SetCurrentContext(context);
+    return context::SetCurrentContext(context);
   });
 }
 
 aclError aclrtGetCurrentContext(aclrtContext* context) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(context);
-    HCCLX_ASSIGN_OR_RETURN(const auto current, CurrentContext());
+    HCCLX_ASSIGN_OR_RETURN(const auto current, context::CurrentContext());
     *context = current->handle();
     return absl::OkStatus();
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -2,25 +2,25 @@
 
 #include "acl/acl.h"
 #include "base/handle_table.h"
+#include "device/stream/event.h"
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
-#include "transport/device/context.h"
-#include "transport/device/event.h"
+#include "hcomm/context/context.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
-absl::Status CreateEvent(aclrtEvent* event, Event::Kind kind, uint32_t flags) {
+absl::Status CreateEvent(aclrtEvent* event, device::Event::Kind kind, uint32_t flags) {
   constexpr uint32_t kKnown = ACL_EVENT_SYNC | ACL_EVENT_CAPTURE_STREAM_PROGRESS |
                               ACL_EVENT_TIME_LINE | ACL_EVENT_DEVICE_USE_ONLY | ACL_EVENT_EXTERNAL;
   HCCLX_ACL_REQUIRE(event);
-  HCCLX_RETURN_IF_ERROR(RequireContext());
+  HCCLX_RETURN_IF_ERROR(context::RequireContext());
   if ((flags & ACL_EVENT_IPC) != 0)
     return AclError(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "events cannot be shared between processes");
   if ((flags & ~kKnown) != 0)
     return AclError(ACL_ERROR_RT_PARAM_INVALID, "unknown event flags 0x",
                     absl::Hex(flags & ~kKnown));
-  *event = HandleTable<Event>::Add(std::make_shared<Event>(kind, flags));
+  *event = HandleTable<device::Event>::Add(std::make_shared<device::Event>(kind, flags));
   return absl::OkStatus();
 }
 
@@ -29,16 +29,16 @@ absl::Status UnknownEvent() {
                   "the event was never created in this process, or has been destroyed");
 }
 
-absl::StatusOr<std::shared_ptr<Event>> FindEvent(aclrtEvent event) {
+absl::StatusOr<std::shared_ptr<device::Event>> FindEvent(aclrtEvent event) {
   HCCLX_ACL_REQUIRE(event);
-  if (auto found = HandleTable<Event>::Find(event)) return found;
+  if (auto found = HandleTable<device::Event>::Find(event)) return found;
   return UnknownEvent();
 }
 
-absl::Status Enqueue(absl::Status (Event::*action)(Stream&), aclrtEvent event_handle,
-                     aclrtStream stream_handle) {
+absl::Status Enqueue(absl::Status (device::Event::*action)(device::Stream&),
+                     aclrtEvent event_handle, aclrtStream stream_handle) {
   HCCLX_ASSIGN_OR_RETURN(const auto event, FindEvent(event_handle));
-  HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(stream_handle));
+  HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, StreamForTask(stream_handle));
   return (*event.*action)(*stream);
 }
 
@@ -53,34 +53,35 @@ absl::Status SynchronizeEvent(aclrtEvent handle, int32_t timeout_ms) {
 extern "C" {
 
 aclError aclrtCreateEvent(aclrtEvent* event) {
-  return AclCall(__func__, [&] { return CreateEvent(event, Event::Kind::kPlain, 0); });
+  return AclCall(__func__, [&] { return CreateEvent(event, device::Event::Kind::kPlain, 0); });
 }
 
 aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t flags) {
-  return AclCall(__func__, [&] { return CreateEvent(event, Event::Kind::kFlagged, flags); });
+  return AclCall(__func__,
+                 [&] { return CreateEvent(event, device::Event::Kind::kFlagged, flags); });
 }
 
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flags) {
-  return AclCall(__func__, [&] { return CreateEvent(event, Event::Kind::kEx, flags); });
+  return AclCall(__func__, [&] { return CreateEvent(event, device::Event::Kind::kEx, flags); });
 }
 
 aclError aclrtDestroyEvent(aclrtEvent event) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(event);
-    return HandleTable<Event>::Remove(event) ? absl::OkStatus() : UnknownEvent();
+    return HandleTable<device::Event>::Remove(event) ? absl::OkStatus() : UnknownEvent();
   });
 }
 
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
-  return AclCall(__func__, [&] { return Enqueue(&Event::Record, event, stream); });
+  return AclCall(__func__, [&] { return Enqueue(&device::Event::Record, event, stream); });
 }
 
 aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream) {
-  return AclCall(__func__, [&] { return Enqueue(&Event::Reset, event, stream); });
+  return AclCall(__func__, [&] { return Enqueue(&device::Event::Reset, event, stream); });
 }
 
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
-  return AclCall(__func__, [&] { return Enqueue(&Event::HoldUp, event, stream); });
+  return AclCall(__func__, [&] { return Enqueue(&device::Event::MakeStreamWait, event, stream); });
 }
 
 aclError aclrtQueryEventStatus(aclrtEvent handle, aclrtEventRecordedStatus* status) {
@@ -106,11 +107,11 @@ aclError aclrtEventElapsedTime(float* ms, aclrtEvent start_handle, aclrtEvent en
     HCCLX_ACL_REQUIRE(ms);
     HCCLX_ASSIGN_OR_RETURN(const auto start, FindEvent(start_handle));
     HCCLX_ASSIGN_OR_RETURN(const auto end, FindEvent(end_handle));
-    HCCLX_ASSIGN_OR_RETURN(const Duration elapsed, Event::Elapsed(*start, *end));
+    HCCLX_ASSIGN_OR_RETURN(const Duration elapsed, device::Event::Elapsed(*start, *end));
     *ms = std::chrono::duration<float, std::milli>(elapsed).count();
     return absl::OkStatus();
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -4,14 +4,14 @@
 
 #include "absl/strings/ascii.h"
 #include "acl/acl.h"
-#include "base/json.h"
-#include "base/settings.h"
 #include "base/text.h"
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
-#include "transport/device/context.h"
+#include "hcomm/config/json.h"
+#include "hcomm/config/settings.h"
+#include "hcomm/context/context.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 struct InitConfig {
@@ -24,14 +24,14 @@ struct InitCount {
   uint64_t references = 0;
 };
 
-absl::StatusOr<InitConfig> InterpretInitConfig(const JsonValue& root) {
+absl::StatusOr<InitConfig> InterpretInitConfig(const config::JsonValue& root) {
   InitConfig config;
   if (!root.IsObject()) return root.Invalid(" but must be an object");
-  if (const JsonValue device = root["defaultDevice"]["default_device"]) {
-    HCCLX_ASSIGN_OR_RETURN(config.default_device, device.Whole(0, kMaxDeviceCount - 1));
+  if (const config::JsonValue device = root["defaultDevice"]["default_device"]) {
+    HCCLX_ASSIGN_OR_RETURN(config.default_device, device.Unsigned(0, config::kMaxDeviceCount - 1));
   }
-  if (const JsonValue mode = root["err_msg_mode"]) {
-    HCCLX_ASSIGN_OR_RETURN(config.shared_error_text, mode.Whole(0, 1));
+  if (const config::JsonValue mode = root["err_msg_mode"]) {
+    HCCLX_ASSIGN_OR_RETURN(config.shared_error_text, mode.Unsigned(0, 1));
   }
   return config;
 }
@@ -42,17 +42,17 @@ absl::StatusOr<InitConfig> ReadInitConfig(const char* path) {
   const auto refuse = [&](aclError code, const absl::Status& cause) {
     return AclError(code, Printable(path), ": ", cause.message());
   };
-  const auto text = ReadSmallFile(path);
+  const auto text = config::ReadSmallFile(path);
   if (!text.ok()) return refuse(ACL_ERROR_INVALID_FILE, text.status());
   if (absl::StripAsciiWhitespace(*text).empty()) return InitConfig();
-  const auto document = JsonDocument::Parse(*text, kKeys);
+  const auto document = config::JsonDocument::Parse(*text, kKeys);
   if (!document.ok()) return refuse(ACL_ERROR_PARSE_FILE, document.status());
   auto config = InterpretInitConfig(document->root());
   return config.ok() ? config : refuse(ACL_ERROR_INVALID_PARAM, config.status());
 }
 
 absl::Status Apply(const InitConfig& config) {
-  HCCLX_RETURN_IF_ERROR(SetDefaultDevice(config.default_device));
+  HCCLX_RETURN_IF_ERROR(context::SetDefaultDevice(config.default_device));
   ShareRecentError(config.shared_error_text);
   return absl::OkStatus();
 }
@@ -97,4 +97,4 @@ aclError aclFinalizeReference(uint64_t* references) {
 const char* aclGetRecentErrMsg() { return TakeRecentError(); }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -2,20 +2,18 @@
 #include <algorithm>
 
 #include "acl/acl.h"
+#include "device/memory/allocations.h"
+#include "device/memory/arena.h"
+#include "device/memory/free_space.h"
+#include "device/memory/virtual_memory.h"
+#include "device/stream/copy_task.h"
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
+#include "hcomm/context/context.h"
+#include "hcomm/fault/oom_injection.h"
 #include "hcomm/hcomm_res.h"
-#include "transport/device/allocations.h"
-#include "transport/device/arena.h"
-#include "transport/device/context.h"
-#include "transport/device/free_space.h"
-#include "transport/device/gpu_memory.h"
-#include "transport/device/host_memory.h"
-#include "transport/device/memory_tasks.h"
-#include "transport/device/oom_injection.h"
-#include "transport/device/virtual_memory.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 // The header names the first six.
@@ -35,7 +33,7 @@ absl::Status CheckZero(const char* name, uint64_t value) {
 absl::Status CheckAllocation(void** result, size_t size) {
   HCCLX_ACL_REQUIRE(result);
   if (size == 0) return AclError(ACL_ERROR_INVALID_PARAM, "size is 0");
-  return RequireContext();
+  return context::RequireContext();
 }
 
 absl::Status CheckWrite(void* destination, size_t room, size_t count) {
@@ -44,8 +42,8 @@ absl::Status CheckWrite(void* destination, size_t room, size_t count) {
     return AclError(ACL_ERROR_RT_PARAM_INVALID, "count ", count, " exceeds the destination's ",
                     room, " bytes");
   }
-  HCCLX_RETURN_IF_ERROR(RequireContext());
-  return CheckBuffer("the destination", destination, count);
+  HCCLX_RETURN_IF_ERROR(context::RequireContext());
+  return device::CheckBuffer("the destination", destination, count);
 }
 
 absl::Status CheckCopy(void* destination, size_t room, const void* source, size_t count,
@@ -53,42 +51,28 @@ absl::Status CheckCopy(void* destination, size_t room, const void* source, size_
   HCCLX_ACL_REQUIRE(source);
   HCCLX_RETURN_IF_ERROR(CheckEnum("kind", kind, ACL_MEMCPY_INTER_DEVICE_TO_DEVICE));
   HCCLX_RETURN_IF_ERROR(CheckWrite(destination, room, count));
-  return CheckBuffer("the source", source, count);
+  return device::CheckBuffer("the source", source, count);
 }
 
-// Null on the host, and for a thread with no context.
-Gpu* CurrentGpu() {
-  const ThreadBinding& binding = ThisThreadsBinding();
-  return binding.live() ? binding.context->gpu() : nullptr;
+// The host for a thread with no context.
+device::Device& CurrentBackend() {
+  const context::ThreadBinding& binding = context::ThisThreadsBinding();
+  return binding.live() ? binding.context->backend() : device::HostDevice();
 }
 
-absl::StatusOr<void*> Allocate(size_t bytes, GpuSpace space) {
-  Gpu* gpu = CurrentGpu();
-  return gpu == nullptr ? ArenaAllocate(bytes) : GpuAllocate(*gpu, bytes, space);
-}
-
-absl::Status Register(absl::StatusOr<void*> allocated, size_t size, void** pointer) {
-  HCCLX_ASSIGN_OR_RETURN(*pointer, std::move(allocated));
-  AddAllocation(*pointer, size, AllocationKind::kBlock, [data = *pointer] {
-    if (!GpuFree(data)) ArenaFree(data).IgnoreError();
-  });
+absl::Status Register(absl::StatusOr<std::shared_ptr<std::byte>> memory, size_t size,
+                      void** pointer) {
+  if (!memory.ok()) return memory.status();
+  *pointer = memory->get();
+  device::AddAllocation(*std::move(memory), size, device::AllocationKind::kBlock);
   return absl::OkStatus();
 }
 
 absl::Status Free(void* pointer) {
   HCCLX_ACL_REQUIRE(pointer);
-  HCCLX_RETURN_IF_ERROR(RemoveAllocation(pointer, AllocationKind::kBlock));
-  if (DevicesAreGpus()) CollectGpuMemory();
+  HCCLX_RETURN_IF_ERROR(device::RemoveAllocation(pointer, device::AllocationKind::kBlock));
+  CurrentBackend().ReleaseFreed({});
   return absl::OkStatus();
-}
-
-absl::StatusOr<Gpu::Room> FreeRoom() {
-  if (Gpu* gpu = CurrentGpu()) {
-    CollectGpuMemory();
-    return gpu->FreeRoom();
-  }
-  const HostMemory memory = ReadHostMemory();
-  return Gpu::Room{memory.available, memory.total};
 }
 
 }  // namespace
@@ -100,17 +84,18 @@ aclError aclrtMalloc(void** pointer, size_t size, aclrtMemMallocPolicy policy) {
     // Higher bits are hints about bandwidth and access.
     HCCLX_RETURN_IF_ERROR(CheckEnum("policy", policy & 0xff, ACL_MEM_MALLOC_HUGE1G_ONLY_P2P));
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
-    HCCLX_RETURN_IF_ERROR(CheckInjectedAllocatorOom(ThisThreadsBinding().context->device()));
+    HCCLX_RETURN_IF_ERROR(
+        fault::CheckInjectedAllocatorOom(context::ThisThreadsBinding().context->device()));
     // Ascend chips pad too, so a small overrun by the host hits no neighbour. The max stops a wrap.
-    const size_t padded = std::max(size, RoundUp(size, kPadding) + kPadding);
-    return Register(Allocate(padded, GpuSpace::kCard), size, pointer);
+    const size_t padded = std::max(size, device::RoundUp(size, kPadding) + kPadding);
+    return Register(CurrentBackend().Allocate(padded, device::MemorySpace::kDevice), size, pointer);
   });
 }
 
 aclError aclrtMallocHost(void** pointer, size_t size) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
-    return Register(Allocate(size, GpuSpace::kPinned), size, pointer);
+    return Register(CurrentBackend().Allocate(size, device::MemorySpace::kPinned), size, pointer);
   });
 }
 
@@ -125,9 +110,10 @@ aclError aclrtFreeHost(void* pointer) {
 int32_t HcommMemAlloc(void** pointer, size_t size) {
   return HcclCall(__func__, [&]() -> absl::Status {
     if (pointer == nullptr || size == 0) return Error(HCCL_E_PARA, "ptr is null or size is 0");
-    return Register(
-        CurrentGpu() == nullptr ? ArenaAllocateAligned(size) : Allocate(size, GpuSpace::kCard),
-        size, pointer);
+    return Register(CurrentBackend().traits.is_host
+                        ? device::ArenaAllocate(size, /*huge_aligned=*/true)
+                        : CurrentBackend().Allocate(size, device::MemorySpace::kDevice),
+                    size, pointer);
   });
 }
 
@@ -142,7 +128,7 @@ aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t count, aclr
   return AclCall(__func__, [&]() -> absl::Status {
     if (count == 0) return absl::OkStatus();
     HCCLX_RETURN_IF_ERROR(CheckCopy(to, room, from, count, kind));
-    return CopyOn(CurrentGpu(), to, from, count);
+    return CurrentBackend().Copy(to, from, count);
   });
 }
 
@@ -151,8 +137,9 @@ aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t count,
   return AclCall(__func__, [&]() -> absl::Status {
     if (count == 0) return absl::OkStatus();
     HCCLX_RETURN_IF_ERROR(CheckCopy(to, room, from, count, kind));
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(handle));
-    return EnqueueCopy(*stream, to, from, count);
+    HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, StreamForTask(handle));
+    return device::EnqueueCopy(
+        *stream, {static_cast<std::byte*>(to), static_cast<const std::byte*>(from), count});
   });
 }
 
@@ -160,7 +147,7 @@ aclError aclrtMemset(void* to, size_t room, int32_t value, size_t count) {
   return AclCall(__func__, [&]() -> absl::Status {
     if (count == 0) return absl::OkStatus();
     HCCLX_RETURN_IF_ERROR(CheckWrite(to, room, count));
-    return FillOn(CurrentGpu(), to, static_cast<uint8_t>(value), count);
+    return CurrentBackend().Fill(to, static_cast<uint8_t>(value), count);
   });
 }
 
@@ -168,8 +155,9 @@ aclError aclrtMemsetAsync(void* to, size_t room, int32_t value, size_t count, ac
   return AclCall(__func__, [&]() -> absl::Status {
     if (count == 0) return absl::OkStatus();
     HCCLX_RETURN_IF_ERROR(CheckWrite(to, room, count));
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(handle));
-    return EnqueueFill(*stream, to, static_cast<uint8_t>(value), count);
+    HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, StreamForTask(handle));
+    return device::EnqueueCopy(
+        *stream, {static_cast<std::byte*>(to), nullptr, count, static_cast<uint8_t>(value)});
   });
 }
 
@@ -178,9 +166,11 @@ aclError aclrtGetMemInfo(aclrtMemAttr attribute, size_t* free_bytes, size_t* tot
     HCCLX_ACL_REQUIRE(free_bytes);
     HCCLX_ACL_REQUIRE(total_bytes);
     HCCLX_RETURN_IF_ERROR(CheckEnum("attr", attribute, kLastMemAttr));
-    HCCLX_RETURN_IF_ERROR(RequireContext());
-    HCCLX_ASSIGN_OR_RETURN(const Gpu::Room memory,
-                           attribute <= ACL_HBM_MEM_NORMAL ? FreeRoom() : Gpu::Room{});
+    HCCLX_RETURN_IF_ERROR(context::RequireContext());
+    CurrentBackend().ReleaseFreed({});
+    HCCLX_ASSIGN_OR_RETURN(const device::MemoryInfo memory, attribute <= ACL_HBM_MEM_NORMAL
+                                                                ? CurrentBackend().GetMemoryInfo()
+                                                                : device::MemoryInfo{});
     *free_bytes = memory.available;
     *total_bytes = memory.total;
     return absl::OkStatus();
@@ -191,12 +181,12 @@ aclError aclrtReserveMemAddress(void** address, size_t size, size_t alignment, v
                                 uint64_t flags) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_RETURN_IF_ERROR(CheckAllocation(address, size));
-    if (alignment != 0 && kHugePageBytes % alignment != 0) {
+    if (alignment != 0 && device::kHugePageBytes % alignment != 0) {
       return AclError(ACL_ERROR_INVALID_PARAM, "alignment is ", alignment, "; pass 0 for 2 MiB");
     }
     if (flags > 1)
       return AclError(ACL_ERROR_INVALID_PARAM, "flags is ", flags, "; it must be 0 or 1");
-    HCCLX_ASSIGN_OR_RETURN(*address, ReserveRange(size, expected));
+    HCCLX_ASSIGN_OR_RETURN(*address, device::ReserveRange(size, expected));
     return absl::OkStatus();
   });
 }
@@ -204,7 +194,7 @@ aclError aclrtReserveMemAddress(void** address, size_t size, size_t alignment, v
 aclError aclrtReleaseMemAddress(void* address) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(address);
-    return ReleaseRange(address);
+    return device::ReleaseRange(address);
   });
 }
 
@@ -214,13 +204,13 @@ aclError aclrtMallocPhysical(aclrtDrvMemHandle* handle, size_t size,
     HCCLX_ACL_REQUIRE(properties);
     HCCLX_RETURN_IF_ERROR(CheckZero("flags", flags));
     HCCLX_RETURN_IF_ERROR(CheckAllocation(handle, size));
-    HCCLX_ASSIGN_OR_RETURN(const uint32_t devices, DeviceCount());
+    HCCLX_ASSIGN_OR_RETURN(const uint32_t devices, context::DeviceCount());
     if (properties->location.type == ACL_MEM_LOCATION_TYPE_DEVICE &&
         properties->location.id >= devices) {
       return AclError(ACL_ERROR_RT_INVALID_DEVICEID, "there is no device ",
                       properties->location.id);
     }
-    HCCLX_ASSIGN_OR_RETURN(*handle, AllocatePhysical(size));
+    HCCLX_ASSIGN_OR_RETURN(*handle, device::AllocatePhysical(size));
     return absl::OkStatus();
   });
 }
@@ -228,7 +218,7 @@ aclError aclrtMallocPhysical(aclrtDrvMemHandle* handle, size_t size,
 aclError aclrtFreePhysical(aclrtDrvMemHandle handle) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(handle);
-    return FreePhysical(handle);
+    return device::FreePhysical(handle);
   });
 }
 
@@ -239,14 +229,14 @@ aclError aclrtMapMem(void* address, size_t size, size_t offset, aclrtDrvMemHandl
     HCCLX_ACL_REQUIRE(handle);
     HCCLX_RETURN_IF_ERROR(CheckZero("offset", offset));
     HCCLX_RETURN_IF_ERROR(CheckZero("flags", flags));
-    return MapPhysical(address, size, handle);
+    return device::MapPhysical(address, size, handle);
   });
 }
 
 aclError aclrtUnmapMem(void* address) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(address);
-    return UnmapPhysical(address);
+    return device::UnmapPhysical(address);
   });
 }
 
@@ -256,10 +246,10 @@ aclError aclrtMemGetAllocationGranularity(aclrtPhysicalMemProp* properties,
     HCCLX_ACL_REQUIRE(properties);
     HCCLX_ACL_REQUIRE(granularity);
     HCCLX_RETURN_IF_ERROR(CheckEnum("option", option, ACL_RT_MEM_ALLOC_GRANULARITY_RECOMMENDED));
-    *granularity = kHugePageBytes;
+    *granularity = device::kHugePageBytes;
     return absl::OkStatus();
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

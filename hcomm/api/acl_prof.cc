@@ -10,7 +10,7 @@
 #include "hcomm/api/boundary.h"
 #include "hcomm/trace/tracing.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 struct Profile {
@@ -31,11 +31,11 @@ aclError aclprofInit(const char* path, size_t length) {
     HCCLX_ACL_REQUIRE(path);
     const std::string directory(path, strnlen(path, length));
     if (directory.empty()) return AclError(ACL_ERROR_INVALID_PARAM, "path is empty");
-    return OpenProfiler(directory);
+    return trace::OpenProfiler(directory);
   });
 }
 
-aclError aclprofFinalize() { return AclCall(__func__, CloseProfiler); }
+aclError aclprofFinalize() { return AclCall(__func__, trace::CloseProfiler); }
 
 aclprofConfig* aclprofCreateConfig(uint32_t* devices, uint32_t count,
                                    aclprofAicoreMetrics /*metrics*/,
@@ -44,7 +44,7 @@ aclprofConfig* aclprofCreateConfig(uint32_t* devices, uint32_t count,
   AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(devices);
     if (count == 0) return AclError(ACL_ERROR_INVALID_PARAM, "the list of devices is empty");
-    HCCLX_ASSIGN_OR_RETURN(const uint32_t visible, DeviceCount());
+    HCCLX_ASSIGN_OR_RETURN(const uint32_t visible, context::DeviceCount());
     const auto profile = std::make_shared<Profile>();
     for (const uint32_t device : std::span(devices, count)) {
       if (device >= visible)
@@ -59,7 +59,7 @@ aclprofConfig* aclprofCreateConfig(uint32_t* devices, uint32_t count,
 
 aclError aclprofDestroyConfig(const aclprofConfig* config) {
   return AclCall(__func__, [&] {
-    StopProfile(config).IgnoreError();
+    trace::StopProfile(config).IgnoreError();
     return HandleTable<Profile>::Remove(config) ? absl::OkStatus() : UnknownConfig();
   });
 }
@@ -67,13 +67,13 @@ aclError aclprofDestroyConfig(const aclprofConfig* config) {
 aclError aclprofStart(const aclprofConfig* config) {
   return AclCall(__func__, [&] {
     const auto profile = HandleTable<Profile>::Find(config);
-    return profile ? StartProfile(config, profile->devices) : UnknownConfig();
+    return profile ? trace::StartProfile(config, profile->devices) : UnknownConfig();
   });
 }
 
 aclError aclprofStop(const aclprofConfig* config) {
-  return AclCall(__func__, [&] { return StopProfile(config); });
+  return AclCall(__func__, [&] { return trace::StopProfile(config); });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

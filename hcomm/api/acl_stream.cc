@@ -1,26 +1,28 @@
 // Streams and callbacks.
 
 #include "acl/acl.h"
+#include "device/stream/callback.h"
 #include "hccl/hcclx.h"
 #include "hcomm/api/acl_arguments.h"
 #include "hcomm/api/boundary.h"
-#include "transport/device/callback.h"
-#include "transport/device/context.h"
+#include "hcomm/context/context.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 absl::Status Create(aclrtStream* stream) {
   HCCLX_ACL_REQUIRE(stream);
-  HCCLX_ASSIGN_OR_RETURN(*stream, CreateStream());
+  HCCLX_ASSIGN_OR_RETURN(*stream, context::CreateStream());
   return absl::OkStatus();
 }
 
 absl::Status Synchronize(aclrtStream handle, Deadline deadline) {
   // Every small collective comes this way.
-  Stream* stream = handle != nullptr && ThisThreadsBinding().live() ? PeekStream(handle) : nullptr;
+  device::Stream* stream = handle != nullptr && context::ThisThreadsBinding().live()
+                               ? context::PeekStream(handle)
+                               : nullptr;
   if (stream == nullptr) [[unlikely]] {
-    HCCLX_ASSIGN_OR_RETURN(stream, ResolveStream(handle));
+    HCCLX_ASSIGN_OR_RETURN(stream, context::ResolveStream(handle));
   }
   if (stream->WaitFor(stream->enqueued(), deadline)) [[likely]]
     return stream->TakeError();
@@ -28,8 +30,8 @@ absl::Status Synchronize(aclrtStream handle, Deadline deadline) {
                   "the stream still had queued work at the timeout");
 }
 
-absl::StatusOr<Stream*> StreamForFunction(aclrtStream handle) {
-  HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForTask(handle));
+absl::StatusOr<device::Stream*> StreamForFunction(aclrtStream handle) {
+  HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, StreamForTask(handle));
   if (!stream->polled()) return stream;
   return AclError(ACL_ERROR_RT_PARAM_INVALID,
                   "a polled stream runs no functions; use one from aclrtCreateStream");
@@ -51,7 +53,7 @@ aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t /*priority*/,
 HcclResult HcclxCreatePolledStream(aclrtStream* stream) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(stream);
-    HCCLX_ASSIGN_OR_RETURN(*stream, CreateStream(/*polled=*/true));
+    HCCLX_ASSIGN_OR_RETURN(*stream, context::CreateStream(/*polled=*/true));
     return absl::OkStatus();
   });
 }
@@ -59,14 +61,14 @@ HcclResult HcclxCreatePolledStream(aclrtStream* stream) {
 aclError aclrtDestroyStream(aclrtStream stream) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(stream);
-    return DestroyStream(stream, /*force=*/false);
+    return context::DestroyStream(stream, /*force=*/false);
   });
 }
 
 aclError aclrtDestroyStreamForce(aclrtStream stream) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(stream);
-    return DestroyStream(stream, /*force=*/true);
+    return context::DestroyStream(stream, /*force=*/true);
   });
 }
 
@@ -84,8 +86,8 @@ aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout_m
 aclError aclrtStreamQuery(aclrtStream handle, aclrtStreamStatus* status) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(status);
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, ResolveStream(handle));
-    stream->Prod();
+    HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, context::ResolveStream(handle));
+    stream->PollOrWake();
     *status = stream->idle() ? ACL_STREAM_STATUS_COMPLETE : ACL_STREAM_STATUS_NOT_READY;
     return absl::OkStatus();
   });
@@ -93,7 +95,7 @@ aclError aclrtStreamQuery(aclrtStream handle, aclrtStreamStatus* status) {
 
 aclError aclrtSetStreamFailureMode(aclrtStream handle, uint64_t mode) {
   return AclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(DeviceStream* const stream, ResolveStream(handle));
+    HCCLX_ASSIGN_OR_RETURN(context::DeviceStream* const stream, context::ResolveStream(handle));
     return stream->SetFailureMode(mode);
   });
 }
@@ -101,8 +103,8 @@ aclError aclrtSetStreamFailureMode(aclrtStream handle, uint64_t mode) {
 aclError aclrtLaunchHostFunc(aclrtStream handle, aclrtHostFunc function, void* argument) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(function);
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForFunction(handle));
-    return LaunchHostFunction(*stream, function, argument);
+    HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, StreamForFunction(handle));
+    return device::LaunchHostFunction(*stream, function, argument);
   });
 }
 
@@ -113,22 +115,22 @@ aclError aclrtLaunchCallback(aclrtCallback function, void* argument, aclrtCallba
     if (block != ACL_CALLBACK_NO_BLOCK && block != ACL_CALLBACK_BLOCK) {
       return AclError(ACL_ERROR_INVALID_PARAM, static_cast<int>(block), " is not a block type");
     }
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, StreamForFunction(handle));
-    return LaunchCallback(*stream, function, argument, block == ACL_CALLBACK_BLOCK);
+    HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, StreamForFunction(handle));
+    return device::LaunchCallback(*stream, function, argument, block == ACL_CALLBACK_BLOCK);
   });
 }
 
 aclError aclrtSubscribeReport(uint64_t thread, aclrtStream handle) {
   return AclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(DeviceStream* const stream, ResolveStream(handle));
-    return Subscribe(thread, *stream, stream->context().device());
+    HCCLX_ASSIGN_OR_RETURN(context::DeviceStream* const stream, context::ResolveStream(handle));
+    return device::Subscribe(thread, *stream, stream->context().device());
   });
 }
 
 aclError aclrtUnSubscribeReport(uint64_t thread, aclrtStream handle) {
   return AclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(Stream* const stream, ResolveStream(handle));
-    return Unsubscribe(thread, *stream);
+    HCCLX_ASSIGN_OR_RETURN(device::Stream* const stream, context::ResolveStream(handle));
+    return device::Unsubscribe(thread, *stream);
   });
 }
 
@@ -136,9 +138,9 @@ aclError aclrtProcessReport(int32_t timeout_ms) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ASSIGN_OR_RETURN(const Deadline deadline,
                            DeadlineAfterMs(timeout_ms, ACL_ERROR_INVALID_PARAM));
-    return ProcessReport(deadline);
+    return device::ProcessReport(deadline);
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -7,7 +7,7 @@
 #include "base/lifetime.h"
 #include "hcomm/api/error_report.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 struct RecentError {
@@ -71,4 +71,4 @@ absl::Status FromException(const std::exception& exception) {
   return Error(HCCL_E_INTERNAL, exception.what());
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::api

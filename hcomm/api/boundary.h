@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-namespace hcclx {
+namespace hcclx::api {
 
 // Keeps "function: message" for the calling thread's aclGetRecentErrMsg.
 void RememberError(const char* function, const absl::Status& status);
@@ -53,7 +53,7 @@ aclError AclCall(const char* function, Body body) {
   return status.ok() ? ACL_SUCCESS : AclCodeOf(status);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::api
 
 // For HCCL calls, whose code for a null argument is HCCL_E_PTR.
 #define HCCLX_REQUIRE(pointer) \

@@ -14,10 +14,10 @@
 #include "base/lifetime.h"
 #include "base/log.h"
 #include "base/variable.h"
-#include "hcomm/health/board.h"
-#include "transport/device/context.h"
+#include "hcomm/context/context.h"
+#include "hcomm/health/process_registry.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 // Answers that correct programs expect.
@@ -80,9 +80,10 @@ void ReportError(absl::string_view function, const absl::Status& status) {
   if (IsOneOf(function,
               {"All", "Barrier", "BatchSendRecv", "Broadcast", "CreateGroup", "CreateSubComm",
                "GroupEnd", "Receive", "Recv", "Reduce", "Scatter", "Send"})) {
-    const ThreadBinding& binding = ThisThreadsBinding();
-    ProcessWide<Board>().SetRefusal(binding.context ? binding.context->physical_device() : -1,
-                                    absl::StrCat(function, " was refused: ", status.message()));
+    const context::ThreadBinding& binding = context::ThisThreadsBinding();
+    ProcessWide<health::ProcessRegistry>().SetRefusal(
+        binding.context ? binding.context->physical_device() : -1,
+        absl::StrCat(function, " was refused: ", status.message()));
   }
 
   const HcclResult code = HcclCodeOf(status);
@@ -95,4 +96,4 @@ void ReportError(absl::string_view function, const absl::Status& status) {
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -3,10 +3,10 @@
 
 #include "base/status.h"
 
-namespace hcclx {
+namespace hcclx::api {
 
 // Logs the cause unless it is no fault. A refused operator is also kept for peers' diagnoses, and a
 // failed start-up for hcclx run.
 void ReportError(absl::string_view function, const absl::Status& status);
 
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -2,40 +2,18 @@
 
 #include "base/hash.h"
 #include "hccl/hccl.h"
-#include "hcomm/api/operator_checks.h"
+#include "hcomm/api/operators.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 using enum Operation;
 
 constexpr uint64_t kLargestDisplacement = uint64_t{1} << 56;
 
-constexpr bool Reduces(Operation operation) {
-  return operation == kAllReduce || operation == kReduceScatter || operation == kReduce ||
-         operation == kReduceScatterV;
-}
-
-bool ChipReduces(Chip chip, const CollectiveArguments& call) {
-  const bool newer = chip == Chip::kAscend950;
-  if (call.op > HCCL_REDUCE_MIN) return false;
-  if (call.op == HCCL_REDUCE_PROD && call.operation == kReduceScatterV && !newer) return false;
-  switch (call.type) {
-    case HCCL_DATA_TYPE_INT16:
-    case HCCL_DATA_TYPE_BFP16:
-      return call.op != HCCL_REDUCE_PROD;
-    case HCCL_DATA_TYPE_UINT64:
-    case HCCL_DATA_TYPE_FP64:
-      return newer;
-    default:
-      return call.type <= HCCL_DATA_TYPE_INT64;
-  }
-}
-
-absl::Status ChooseKernel(const Target& target, CollectiveArguments& call) {
-  call.kernel = FindReduceKernel(call.type, call.op);
-  const Chip chip = target.comm->settings().emulate;
-  if (call.kernel == nullptr || (chip != Chip::kNone && !ChipReduces(chip, call))) [[unlikely]] {
+absl::Status ChooseKernel(const Target& target, comm::CollectiveArguments& call) {
+  call.kernel = device::FindReduceKernel(call.type, call.op);
+  if (call.kernel == nullptr || !ChipReduces(target.comm->config().emulate, call)) [[unlikely]] {
     return Error(HCCL_E_NOT_SUPPORT, "reduction ", NameOf(call.op), " of data type ",
                  NameOf(call.type), " is not supported",
                  call.kernel == nullptr ? "" : " by the chip that HCCLX_EMULATE names");
@@ -50,51 +28,22 @@ absl::Status ChooseKernel(const Target& target, CollectiveArguments& call) {
 }
 
 [[gnu::noinline]] absl::Status Skip(HcclComm comm, Operation operation) {
-  if (Communicator* communicator = Communicators::Peek(comm))
-    communicator->Skip(operation, Group::Open());
+  if (comm::Communicator* communicator = comm::Communicators::Peek(comm))
+    communicator->Skip(operation, comm::CallBatch::Open());
   return absl::OkStatus();
 }
 
-absl::Status Submit(const Target& target, Operation operation, CollectiveArguments& call,
-                    std::unique_ptr<Baggage> baggage) {
+absl::Status Submit(const Target& target, Operation operation, comm::CollectiveArguments& call,
+                    std::unique_ptr<comm::CallBuffers> call_buffers) {
   call.operation = operation;
   call.label = ThisThreadsLabel();
-  HCCLX_RETURN_IF_ERROR(Reduces(operation) ? ChooseKernel(target, call)
-                                           : target.CheckMovable(call.type));
+  HCCLX_RETURN_IF_ERROR(TraitsOf(operation).Has(kReduces) ? ChooseKernel(target, call)
+                                                          : target.CheckMovable(call.type));
   HCCLX_RETURN_IF_ERROR(
-      CheckBuffer(operation == kBroadcast ? "buf" : "sendBuf", call.send, call.send_bytes));
-  HCCLX_RETURN_IF_ERROR(CheckBuffer("recvBuf", call.receive, call.receive_bytes));
-  HCCLX_RETURN_IF_ERROR(CheckInjectedHcclOom());
-  return target.comm->Issue(call, baggage, *target.stream, Group::Open());
-}
-
-// The operators whose blocks are all of one size.
-template <Operation kOperation>
-[[gnu::flatten]] absl::Status Even(CollectiveArguments call, HcclComm comm, aclrtStream stream) {
-  if (call.count == 0) [[unlikely]] {
-    return Skip(comm, kOperation);
-  }
-  Target target;
-  HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
-  const bool sends = kOperation != kScatter || call.root == target.comm->rank();
-  if (call.receive == nullptr || (sends && call.send == nullptr)) [[unlikely]] {
-    const char* buffer = call.receive == nullptr ? "recvBuf" : "sendBuf";
-    return Error(HCCL_E_PTR, kOperation == kBroadcast ? "buf" : buffer, " is null");
-  }
-  HCCLX_RETURN_IF_ERROR(CheckCount(call.count));
-  HCCLX_RETURN_IF_ERROR(target.CheckRank("root", call.root));
-  if (kOperation == kAllToAll && call.send == call.receive) {
-    return Error(HCCL_E_PARA, "sendBuf and recvBuf are the same; all-to-all needs two buffers");
-  }
-  const uint64_t block = call.count * SizeOf(call.type);
-  const uint64_t all = block * target.comm->size();
-  const bool scatters =
-      kOperation == kScatter || kOperation == kReduceScatter || kOperation == kAllToAll;
-  const bool gathers = kOperation == kAllGather || kOperation == kAllToAll;
-  if (sends) call.send_bytes = scatters ? all : block;
-  if (kOperation != kReduce || call.root == target.comm->rank())
-    call.receive_bytes = gathers ? all : block;
-  return Submit(target, kOperation, call, nullptr);
+      device::CheckBuffer(operation == kBroadcast ? "buf" : "sendBuf", call.send, call.send_bytes));
+  HCCLX_RETURN_IF_ERROR(device::CheckBuffer("recvBuf", call.receive, call.receive_bytes));
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedHcclOom());
+  return target.comm->Issue(call, call_buffers, *target.stream, comm::CallBatch::Open());
 }
 
 // One buffer's blocks, in elements. Without displacements they are packed in rank order.
@@ -106,10 +55,11 @@ struct Blocks {
   size_t counts_stride = 1;
 };
 
-absl::StatusOr<std::vector<Layout::Extent>> ExtentsOf(const Target& target, const Blocks& blocks,
-                                                      HcclDataType type) {
+absl::StatusOr<std::vector<executor::Layout::Extent>> ExtentsOf(const Target& target,
+                                                                const Blocks& blocks,
+                                                                HcclDataType type) {
   HCCLX_RETURN_IF_ERROR(target.CheckMovable(type));
-  std::vector<Layout::Extent> extents;
+  std::vector<executor::Layout::Extent> extents;
   uint64_t packed = 0;
   for (uint32_t rank = 0; rank < target.comm->size(); ++rank) {
     const uint64_t count = blocks.counts[rank * blocks.counts_stride];
@@ -127,15 +77,78 @@ absl::StatusOr<std::vector<Layout::Extent>> ExtentsOf(const Target& target, cons
   return extents;
 }
 
-uint64_t EndOf(std::span<const Layout::Extent> extents) {
+uint64_t EndOf(std::span<const executor::Layout::Extent> extents) {
   uint64_t end = 0;
   for (const auto [offset, bytes] : extents) end = std::max(end, offset + bytes);
   return end;
 }
 
-// AllGatherV and ReduceScatterV: one buffer has every rank's block, and the other this rank's.
-absl::Status Uneven(Operation operation, CollectiveArguments call, const void* counts,
-                    const void* displacements, HcclComm comm, aclrtStream stream) {
+absl::Status CheckSameType(HcclDataType sent, HcclDataType received) {
+  if (sent == received) return absl::OkStatus();
+  return Error(HCCL_E_PARA, "sendType is ", NameOf(sent), " and recvType ", NameOf(received),
+               "; they must be equal");
+}
+
+absl::Status UnevenAllToAll(const Target& target, const Blocks& sent, const Blocks& received,
+                            HcclDataType type) {
+  if (sent.buffer != nullptr && sent.buffer == received.buffer) {
+    return Error(HCCL_E_PARA, "sendBuf and recvBuf are the same; all-to-all needs two buffers");
+  }
+  auto call_buffers = std::make_unique<comm::CallBuffers>();
+  HCCLX_ASSIGN_OR_RETURN(call_buffers->input, ExtentsOf(target, sent, type));
+  HCCLX_ASSIGN_OR_RETURN(call_buffers->output, ExtentsOf(target, received, type));
+  const uint32_t rank = target.comm->rank();
+  if (call_buffers->input[rank].bytes != call_buffers->output[rank].bytes) {
+    return Error(HCCL_E_PARA, "rank ", rank, " sends itself ", sent.counts[rank],
+                 " elements but receives ", received.counts[rank]);
+  }
+  comm::CollectiveArguments call = {.send = sent.buffer,
+                                    .receive = received.buffer,
+                                    .type = type,
+                                    .send_bytes = EndOf(call_buffers->input),
+                                    .receive_bytes = EndOf(call_buffers->output)};
+  return Submit(target, kAllToAllV, call, std::move(call_buffers));
+}
+
+}  // namespace
+
+template <Operation kOperation>
+[[gnu::flatten]] absl::Status EvenCollective(comm::CollectiveArguments call, HcclComm comm,
+                                             aclrtStream stream) {
+  if (call.count == 0) [[unlikely]] {
+    return Skip(comm, kOperation);
+  }
+  constexpr OperationTraits kTraits = TraitsOf(kOperation);
+  Target target;
+  HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
+  const bool sends = kOperation != kScatter || call.root == target.comm->rank();
+  if (call.receive == nullptr || (sends && call.send == nullptr)) [[unlikely]] {
+    const char* buffer = call.receive == nullptr ? "recvBuf" : "sendBuf";
+    return Error(HCCL_E_PTR, kOperation == kBroadcast ? "buf" : buffer, " is null");
+  }
+  HCCLX_RETURN_IF_ERROR(CheckCount(call.count));
+  HCCLX_RETURN_IF_ERROR(target.CheckRank("root", call.root));
+  if (kOperation == kAllToAll && call.send == call.receive) {
+    return Error(HCCL_E_PARA, "sendBuf and recvBuf are the same; all-to-all needs two buffers");
+  }
+  const uint64_t block = call.count * SizeOf(call.type);
+  const uint64_t all = block * target.comm->size();
+  if (sends) call.send_bytes = kTraits.Has(kInputBlocks) ? all : block;
+  if (kOperation != kReduce || call.root == target.comm->rank())
+    call.receive_bytes = kTraits.Has(kOutputBlocks) ? all : block;
+  return Submit(target, kOperation, call, nullptr);
+}
+
+template absl::Status EvenCollective<kAllReduce>(comm::CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kReduceScatter>(comm::CollectiveArguments, HcclComm,
+                                                     aclrtStream);
+template absl::Status EvenCollective<kAllGather>(comm::CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kBroadcast>(comm::CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kReduce>(comm::CollectiveArguments, HcclComm, aclrtStream);
+
+absl::Status UnevenCollective(Operation operation, comm::CollectiveArguments call,
+                              const void* counts, const void* displacements, HcclComm comm,
+                              aclrtStream stream) {
   Target target;
   HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
   HCCLX_REQUIRE(counts);
@@ -152,54 +165,67 @@ absl::Status Uneven(Operation operation, CollectiveArguments call, const void* c
   }
   const Blocks blocks = {gathers ? call.receive : call.send, gathers ? "recvBuf" : "sendBuf",
                          all.data(), static_cast<const uint64_t*>(displacements)};
-  auto baggage = std::make_unique<Baggage>();
-  HCCLX_ASSIGN_OR_RETURN(baggage->input, ExtentsOf(target, blocks, call.type));
-  baggage->output = baggage->input;
-  for (Layout::Extent& extent : gathers ? baggage->input : baggage->output) extent.offset = 0;
+  auto call_buffers = std::make_unique<comm::CallBuffers>();
+  HCCLX_ASSIGN_OR_RETURN(call_buffers->input, ExtentsOf(target, blocks, call.type));
+  call_buffers->output = call_buffers->input;
+  for (executor::Layout::Extent& extent : gathers ? call_buffers->input : call_buffers->output)
+    extent.offset = 0;
   const uint64_t own_bytes = call.count * SizeOf(call.type);
-  call.send_bytes = gathers ? own_bytes : EndOf(baggage->input);
-  call.receive_bytes = gathers ? EndOf(baggage->output) : own_bytes;
+  call.send_bytes = gathers ? own_bytes : EndOf(call_buffers->input);
+  call.receive_bytes = gathers ? EndOf(call_buffers->output) : own_bytes;
   call.count = std::accumulate(all.begin(), all.end(), uint64_t{0});
   const uint64_t hash = StableHash({static_cast<const char*>(counts), all.size_bytes()});
   call.root = static_cast<uint32_t>(hash ^ hash >> 32);
-  return Submit(target, operation, call, std::move(baggage));
+  return Submit(target, operation, call, std::move(call_buffers));
 }
 
-absl::Status CheckSameType(HcclDataType sent, HcclDataType received) {
-  if (sent == received) return absl::OkStatus();
-  return Error(HCCL_E_PARA, "sendType is ", NameOf(sent), " and recvType ", NameOf(received),
-               "; they must be equal");
-}
-
-absl::Status UnevenAllToAll(const Target& target, const Blocks& sent, const Blocks& received,
-                            HcclDataType type) {
-  if (sent.buffer != nullptr && sent.buffer == received.buffer) {
-    return Error(HCCL_E_PARA, "sendBuf and recvBuf are the same; all-to-all needs two buffers");
+absl::Status AllToAll(const void* sendBuf, uint64_t sendCount, HcclDataType sendType,
+                      const void* recvBuf, uint64_t recvCount, HcclDataType recvType, HcclComm comm,
+                      aclrtStream stream) {
+  if (sendCount != recvCount) {
+    return Error(HCCL_E_PARA, "sendCount is ", sendCount, " and recvCount ", recvCount,
+                 "; both count the elements for one peer, and must be equal");
   }
-  auto baggage = std::make_unique<Baggage>();
-  HCCLX_ASSIGN_OR_RETURN(baggage->input, ExtentsOf(target, sent, type));
-  HCCLX_ASSIGN_OR_RETURN(baggage->output, ExtentsOf(target, received, type));
-  const uint32_t rank = target.comm->rank();
-  if (baggage->input[rank].bytes != baggage->output[rank].bytes) {
-    return Error(HCCL_E_PARA, "rank ", rank, " sends itself ", sent.counts[rank],
-                 " elements but receives ", received.counts[rank]);
-  }
-  CollectiveArguments call = {.send = sent.buffer,
-                              .receive = received.buffer,
-                              .type = type,
-                              .send_bytes = EndOf(baggage->input),
-                              .receive_bytes = EndOf(baggage->output)};
-  return Submit(target, kAllToAllV, call, std::move(baggage));
+  if (sendCount > 0) HCCLX_RETURN_IF_ERROR(CheckSameType(sendType, recvType));
+  return EvenCollective<kAllToAll>({sendBuf, recvBuf, sendCount, sendType}, comm, stream);
 }
 
-}  // namespace
+absl::Status AllToAllV(const void* sendBuf, const void* sendCounts, const void* sdispls,
+                       HcclDataType sendType, const void* recvBuf, const void* recvCounts,
+                       const void* rdispls, HcclDataType recvType, HcclComm comm,
+                       aclrtStream stream) {
+  Target target;
+  HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
+  HCCLX_REQUIRE(sendCounts);
+  HCCLX_REQUIRE(sdispls);
+  HCCLX_REQUIRE(recvCounts);
+  HCCLX_REQUIRE(rdispls);
+  HCCLX_RETURN_IF_ERROR(CheckSameType(sendType, recvType));
+  const auto array = [](const void* values) { return static_cast<const uint64_t*>(values); };
+  return UnevenAllToAll(target, {sendBuf, "sendBuf", array(sendCounts), array(sdispls)},
+                        {recvBuf, "recvBuf", array(recvCounts), array(rdispls)}, sendType);
+}
+
+absl::Status AllToAllVC(const void* sendBuf, const void* sendCountMatrix, HcclDataType sendType,
+                        const void* recvBuf, HcclDataType recvType, HcclComm comm,
+                        aclrtStream stream) {
+  Target target;
+  HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
+  HCCLX_REQUIRE(sendCountMatrix);
+  HCCLX_RETURN_IF_ERROR(CheckSameType(sendType, recvType));
+  const auto* matrix = static_cast<const uint64_t*>(sendCountMatrix);
+  const size_t rank = target.comm->rank();
+  const size_t size = target.comm->size();
+  return UnevenAllToAll(target, {sendBuf, "sendBuf", matrix + rank * size},
+                        {recvBuf, "recvBuf", matrix + rank, nullptr, size}, sendType);
+}
 
 extern "C" {
 
 HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType,
                          HcclReduceOp op, HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Even<kAllReduce>({sendBuf, recvBuf, count, dataType, op}, comm, stream);
+    return EvenCollective<kAllReduce>({sendBuf, recvBuf, count, dataType, op}, comm, stream);
   });
 }
 
@@ -207,48 +233,45 @@ HcclResult HcclReduceScatter(void* sendBuf, void* recvBuf, uint64_t recvCount,
                              HcclDataType dataType, HcclReduceOp op, HcclComm comm,
                              aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Even<kReduceScatter>({sendBuf, recvBuf, recvCount, dataType, op}, comm, stream);
+    return EvenCollective<kReduceScatter>({sendBuf, recvBuf, recvCount, dataType, op}, comm,
+                                          stream);
   });
 }
 
 HcclResult HcclReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType,
                       HcclReduceOp op, uint32_t root, HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Even<kReduce>({sendBuf, recvBuf, count, dataType, op, root}, comm, stream);
+    return EvenCollective<kReduce>({sendBuf, recvBuf, count, dataType, op, root}, comm, stream);
   });
 }
 
 HcclResult HcclBroadcast(void* buf, uint64_t count, HcclDataType dataType, uint32_t root,
                          HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Even<kBroadcast>({buf, buf, count, dataType, {}, root}, comm, stream);
+    return EvenCollective<kBroadcast>({buf, buf, count, dataType, {}, root}, comm, stream);
   });
 }
 
 HcclResult HcclAllGather(void* sendBuf, void* recvBuf, uint64_t sendCount, HcclDataType dataType,
                          HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Even<kAllGather>({sendBuf, recvBuf, sendCount, dataType}, comm, stream);
+    return EvenCollective<kAllGather>({sendBuf, recvBuf, sendCount, dataType}, comm, stream);
   });
 }
 
 HcclResult HcclScatter(void* sendBuf, void* recvBuf, uint64_t recvCount, HcclDataType dataType,
                        uint32_t root, HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Even<kScatter>({sendBuf, recvBuf, recvCount, dataType, {}, root}, comm, stream);
+    return EvenCollective<kScatter>({sendBuf, recvBuf, recvCount, dataType, {}, root}, comm,
+                                    stream);
   });
 }
 
 HcclResult HcclAlltoAll(const void* sendBuf, uint64_t sendCount, HcclDataType sendType,
                         const void* recvBuf, uint64_t recvCount, HcclDataType recvType,
                         HcclComm comm, aclrtStream stream) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    if (sendCount != recvCount) {
-      return Error(HCCL_E_PARA, "sendCount is ", sendCount, " and recvCount ", recvCount,
-                   "; both count the elements for one peer, and must be equal");
-    }
-    if (sendCount > 0) HCCLX_RETURN_IF_ERROR(CheckSameType(sendType, recvType));
-    return Even<kAllToAll>({sendBuf, recvBuf, sendCount, sendType}, comm, stream);
+  return HcclCall(__func__, [&] {
+    return AllToAll(sendBuf, sendCount, sendType, recvBuf, recvCount, recvType, comm, stream);
   });
 }
 
@@ -256,8 +279,8 @@ HcclResult HcclAllGatherV(void* sendBuf, uint64_t sendCount, void* recvBuf, cons
                           const void* recvDispls, HcclDataType dataType, HcclComm comm,
                           aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Uneven(kAllGatherV, {sendBuf, recvBuf, sendCount, dataType}, recvCounts, recvDispls,
-                  comm, stream);
+    return UnevenCollective(kAllGatherV, {sendBuf, recvBuf, sendCount, dataType}, recvCounts,
+                            recvDispls, comm, stream);
   });
 }
 
@@ -265,8 +288,8 @@ HcclResult HcclReduceScatterV(void* sendBuf, const void* sendCounts, const void*
                               void* recvBuf, uint64_t recvCount, HcclDataType dataType,
                               HcclReduceOp op, HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
-    return Uneven(kReduceScatterV, {sendBuf, recvBuf, recvCount, dataType, op}, sendCounts,
-                  sendDispls, comm, stream);
+    return UnevenCollective(kReduceScatterV, {sendBuf, recvBuf, recvCount, dataType, op},
+                            sendCounts, sendDispls, comm, stream);
   });
 }
 
@@ -274,33 +297,17 @@ HcclResult HcclAlltoAllV(const void* sendBuf, const void* sendCounts, const void
                          HcclDataType sendType, const void* recvBuf, const void* recvCounts,
                          const void* rdispls, HcclDataType recvType, HcclComm comm,
                          aclrtStream stream) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    Target target;
-    HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
-    HCCLX_REQUIRE(sendCounts);
-    HCCLX_REQUIRE(sdispls);
-    HCCLX_REQUIRE(recvCounts);
-    HCCLX_REQUIRE(rdispls);
-    HCCLX_RETURN_IF_ERROR(CheckSameType(sendType, recvType));
-    const auto array = [](const void* values) { return static_cast<const uint64_t*>(values); };
-    return UnevenAllToAll(target, {sendBuf, "sendBuf", array(sendCounts), array(sdispls)},
-                          {recvBuf, "recvBuf", array(recvCounts), array(rdispls)}, sendType);
+  return HcclCall(__func__, [&] {
+    return AllToAllV(sendBuf, sendCounts, sdispls, sendType, recvBuf, recvCounts, rdispls, recvType,
+                     comm, stream);
   });
 }
 
 HcclResult HcclAlltoAllVC(const void* sendBuf, const void* sendCountMatrix, HcclDataType sendType,
                           const void* recvBuf, HcclDataType recvType, HcclComm comm,
                           aclrtStream stream) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    Target target;
-    HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
-    HCCLX_REQUIRE(sendCountMatrix);
-    HCCLX_RETURN_IF_ERROR(CheckSameType(sendType, recvType));
-    const auto* matrix = static_cast<const uint64_t*>(sendCountMatrix);
-    const size_t rank = target.comm->rank();
-    const size_t size = target.comm->size();
-    return UnevenAllToAll(target, {sendBuf, "sendBuf", matrix + rank * size},
-                          {recvBuf, "recvBuf", matrix + rank, nullptr, size}, sendType);
+  return HcclCall(__func__, [&] {
+    return AllToAllVC(sendBuf, sendCountMatrix, sendType, recvBuf, recvType, comm, stream);
   });
 }
 
@@ -308,10 +315,10 @@ HcclResult HcclBarrier(HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&]() -> absl::Status {
     Target target;
     HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
-    CollectiveArguments call;
+    comm::CollectiveArguments call;
     return Submit(target, kBarrier, call, nullptr);
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

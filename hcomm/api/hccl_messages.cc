@@ -1,8 +1,8 @@
 // Sends, receives, and the batches and groups that let them cross.
 #include "hccl/hcclx.h"
-#include "hcomm/api/operator_checks.h"
+#include "hcomm/api/operators.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 absl::Status Check(const Target& target, const HcclSendRecvItem& item) {
@@ -15,10 +15,10 @@ absl::Status Check(const Target& target, const HcclSendRecvItem& item) {
   HCCLX_RETURN_IF_ERROR(CheckCount(item.count));
   HCCLX_RETURN_IF_ERROR(target.CheckMovable(item.dataType));
   HCCLX_RETURN_IF_ERROR(target.CheckRank("the peer", item.remoteRank));
-  return CheckBuffer("the buffer", item.buf, item.count * SizeOf(item.dataType));
+  return device::CheckBuffer("the buffer", item.buf, item.count * SizeOf(item.dataType));
 }
 
-Transfer TransferOf(const HcclSendRecvItem& item, uint32_t tag) {
+comm::Transfer TransferOf(const HcclSendRecvItem& item, uint32_t tag) {
   return {.call = {.signature = {.count = item.count,
                                  .digest = ThisThreadsLabel(),
                                  .root = tag,
@@ -31,21 +31,14 @@ Transfer TransferOf(const HcclSendRecvItem& item, uint32_t tag) {
           .bytes = item.count * SizeOf(item.dataType)};
 }
 
-[[gnu::flatten]] HcclResult Single(const char* function, const HcclSendRecvItem& item, uint32_t tag,
-                                   HcclComm comm, aclrtStream stream) {
-  return HcclCall(function, [&]() -> absl::Status {
-    if (item.count == 0) return absl::OkStatus();
-    Target target;
-    HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
-    HCCLX_RETURN_IF_ERROR(Check(target, item));
-    HCCLX_RETURN_IF_ERROR(CheckInjectedHcclOom());
-    return target.comm->Issue(TransferOf(item, tag), *target.stream, Group::Open());
-  });
+HcclResult Single(const char* function, const HcclSendRecvItem& item, uint32_t tag, HcclComm comm,
+                  aclrtStream stream) {
+  return HcclCall(function, [&] { return SendOrReceive(item, tag, comm, stream); });
 }
 
 // Checks everything first, so that a refused batch queues nothing.
 absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items) {
-  Group own_messages;
+  comm::CallBatch own_messages;
   for (const HcclSendRecvItem& item : items) {
     if (const absl::Status status = Check(target, item); !status.ok()) {
       return Error(HcclCodeOf(status), "item ", &item - items.data(), ": ", status.message());
@@ -54,10 +47,10 @@ absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items
     HCCLX_RETURN_IF_ERROR(target.comm->Issue(TransferOf(item, 0), *target.stream, &own_messages));
   }
   HCCLX_RETURN_IF_ERROR(own_messages.PairOwnMessages());
-  HCCLX_RETURN_IF_ERROR(CheckInjectedHcclOom());
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedHcclOom());
 
-  Group batch;
-  Group* open = Group::Open();
+  comm::CallBatch batch;
+  comm::CallBatch* open = comm::CallBatch::Open();
   for (const HcclSendRecvItem& item : items) {
     if (item.count == 0) continue;
     HCCLX_RETURN_IF_ERROR(
@@ -67,6 +60,16 @@ absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items
 }
 
 }  // namespace
+
+[[gnu::flatten]] absl::Status SendOrReceive(const HcclSendRecvItem& item, uint32_t tag,
+                                            HcclComm comm, aclrtStream stream) {
+  if (item.count == 0) return absl::OkStatus();
+  Target target;
+  HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
+  HCCLX_RETURN_IF_ERROR(Check(target, item));
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedHcclOom());
+  return target.comm->Issue(TransferOf(item, tag), *target.stream, comm::CallBatch::Open());
+}
 
 extern "C" {
 
@@ -111,20 +114,20 @@ HcclResult HcclxSetCallLabel(const char* label) {
 
 HcclResult HcclGroupStart(void) {
   return HcclCall(__func__, [] {
-    Group::Start();
+    comm::CallBatch::Start();
     return absl::OkStatus();
   });
 }
 
-HcclResult HcclGroupEnd(void) { return HcclCall(__func__, Group::End); }
+HcclResult HcclGroupEnd(void) { return HcclCall(__func__, comm::CallBatch::End); }
 
 HcclResult HcclGroupStatusGet(bool* isGroupEnabled) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(isGroupEnabled);
-    *isGroupEnabled = Group::Open() != nullptr;
+    *isGroupEnabled = comm::CallBatch::Open() != nullptr;
     return absl::OkStatus();
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

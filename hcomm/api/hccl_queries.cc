@@ -4,33 +4,27 @@
 #include "base/text.h"
 #include "hccl/hcclx.h"
 #include "hcomm/api/boundary.h"
-#include "hcomm/api/comm_handles.h"
-#include "hcomm/comm/communicator.h"
+#include "hcomm/comm/lifecycle.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 // A thread with no device finds the name on any.
 absl::StatusOr<HcclComm> FindByName(const char* name) {
-  const absl::StatusOr<int32_t> device = CurrentDevice();
-  for (const auto& [handle, comm] : Communicators::All()) {
-    if (comm->name() == name && (!device.ok() || comm->binding().device() == *device)) {
+  const absl::StatusOr<int32_t> device = context::CurrentDevice();
+  for (const auto& [handle, comm] : comm::Communicators::All()) {
+    if (comm->name() == name && (!device.ok() || comm->context()->device() == *device)) {
       return const_cast<HcclComm>(handle);
     }
   }
   return Error(HCCL_E_PARA, "the current device has no communicator named ", Quoted(name));
 }
 
-absl::StatusOr<std::shared_ptr<Ledger>> LedgerOf(HcclComm comm) {
-  HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
-  return communicator->ledger();
-}
-
 // Runs a call that has one result, which `read` finds.
 template <typename T, typename Read>
 HcclResult Query(const char* function, HcclComm comm, T* result, Read read) {
   return HcclCall(function, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
     HCCLX_REQUIRE(result);
     HCCLX_ASSIGN_OR_RETURN(*result, absl::StatusOr<T>(std::invoke(read, *communicator)));
     return absl::OkStatus();
@@ -44,43 +38,29 @@ void CopyText(const std::string& text, void* to, size_t capacity) {
 
 }  // namespace
 
-absl::Status UnknownComm(HcclComm comm) {
-  HCCLX_REQUIRE(comm);
-  return Error(HCCL_E_PARA, "comm is not a communicator of this process, or has been destroyed");
-}
-
-absl::StatusOr<std::shared_ptr<Communicator>> FindComm(HcclComm comm) {
-  if (auto communicator = Communicators::Find(comm)) return communicator;
-  return UnknownComm(comm);
-}
-
-absl::StatusOr<std::vector<uint32_t>> ServersOfComm(HcclComm comm) {
-  HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
-  return communicator->Servers();
-}
-
 extern "C" {
 
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize) {
-  return Query(__func__, comm, rankSize, &Communicator::size);
+  return Query(__func__, comm, rankSize, &comm::Communicator::size);
 }
 
 HcclResult HcclGetRankId(HcclComm comm, uint32_t* rank) {
-  return Query(__func__, comm, rank, &Communicator::rank);
+  return Query(__func__, comm, rank, &comm::Communicator::rank);
 }
 
 HcclResult HcclxCommGetLastAlgorithm(HcclComm comm, const char** name) {
-  return Query(__func__, comm, name, &Communicator::last_algorithm);
+  return Query(__func__, comm, name, &comm::Communicator::last_algorithm);
 }
 
 HcclResult HcclxProbe(HcclComm comm, uint32_t tag, int32_t* srcRank) {
-  return Query(__func__, comm, srcRank, [&](Communicator& found) { return found.Probe(tag); });
+  return Query(__func__, comm, srcRank,
+               [&](comm::Communicator& found) { return found.Probe(tag); });
 }
 
 HcclResult HcclxCommGetBytesSent(HcclComm comm, const char* transport, uint64_t* bytes) {
-  return Query(__func__, comm, bytes, [&](Communicator& found) -> absl::StatusOr<uint64_t> {
+  return Query(__func__, comm, bytes, [&](comm::Communicator& found) -> absl::StatusOr<uint64_t> {
     HCCLX_REQUIRE(transport);
-    for (const Transport* known : Transports()) {
+    for (const transport::Transport* known : transport::Transports()) {
       if (std::strcmp(known->name(), transport) == 0) return found.PayloadSentOver(transport);
     }
     return Error(HCCL_E_PARA, "transport is ", Quoted(transport), "; it must be dma or tcp");
@@ -88,17 +68,18 @@ HcclResult HcclxCommGetBytesSent(HcclComm comm, const char* transport, uint64_t*
 }
 
 HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError) {
-  return Query(__func__, comm, asyncError, [](Communicator& found) -> absl::StatusOr<HcclResult> {
-    HCCLX_ASSIGN_OR_RETURN(const auto ledger, found.ledger());
-    const absl::Status error = ledger->error();
-    if (!error.ok()) RememberError("HcclGetCommAsyncError", error);
-    return HcclCodeOf(error);
-  });
+  return Query(__func__, comm, asyncError,
+               [](comm::Communicator& found) -> absl::StatusOr<HcclResult> {
+                 absl::Status error;
+                 HCCLX_RETURN_IF_ERROR(found.GetAsyncError(error));
+                 if (!error.ok()) RememberError("HcclGetCommAsyncError", error);
+                 return HcclCodeOf(error);
+               });
 }
 
 HcclResult HcclGetCommName(HcclComm comm, char* commName) {
   return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
     HCCLX_REQUIRE(commName);
     CopyText(communicator->name(), commName, COMM_NAME_MAX_LENGTH);
     return absl::OkStatus();
@@ -119,9 +100,10 @@ HcclResult HcclCommGetStatus(const char* commName, HcclCommStatus* status) {
     HCCLX_REQUIRE(commName);
     HCCLX_REQUIRE(status);
     HCCLX_ASSIGN_OR_RETURN(HcclComm comm, FindByName(commName));
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
-    HCCLX_ASSIGN_OR_RETURN(const auto ledger, communicator->ledger());
-    *status = ledger->error().ok() ? HCCL_COMM_STATUS_READY : HCCL_COMM_STATUS_INVALID;
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+    absl::Status error;
+    HCCLX_RETURN_IF_ERROR(communicator->GetAsyncError(error));
+    *status = error.ok() ? HCCL_COMM_STATUS_READY : HCCL_COMM_STATUS_INVALID;
     if (communicator->suspended()) *status = HCCL_COMM_STATUS_SUSPENDING;
     return absl::OkStatus();
   });
@@ -129,13 +111,13 @@ HcclResult HcclCommGetStatus(const char* commName, HcclCommStatus* status) {
 
 HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType cfgType, uint32_t infoLen, void* info) {
   return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
     HCCLX_REQUIRE(info);
     constexpr HcclOpExpansionMode kMode = HCCL_OP_EXPANSION_MODE_HOST;
     if (cfgType == HCCL_CONFIG_TYPE_OP_EXPANSION_MODE && infoLen == sizeof(kMode)) {
       std::memcpy(info, &kMode, sizeof(kMode));
     } else if (cfgType == HCCL_CONFIG_TYPE_HCCL_ALGO && infoLen >= HCCL_COMM_ALGO_MAX_LENGTH) {
-      CopyText(communicator->settings().algo_text, info, infoLen);
+      CopyText(communicator->config().algo_text, info, infoLen);
     } else {
       return Error(HCCL_E_PARA, "cfgType is ", cfgType, " and infoLen ", infoLen,
                    "; the expansion mode (0) takes 4 bytes, and the algorithm (1) at least 1600");
@@ -146,12 +128,12 @@ HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType cfgType, uint32_t inf
 
 HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue) {
   return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+    HCCLX_ASSIGN_OR_RETURN(const config::Settings settings, config::ReadSettings());
     if (config != HCCL_DETERMINISTIC || settings.determinism) return absl::OkStatus();
     if (configValue.value < 0 || configValue.value > 2) {
       return Error(HCCL_E_PARA, "determinism is 0, 1 or 2, not ", configValue.value);
     }
-    process_determinism = static_cast<Determinism>(configValue.value);
+    config::process_determinism = static_cast<config::Determinism>(configValue.value);
     return absl::OkStatus();
   });
 }
@@ -159,9 +141,10 @@ HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue) {
 HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(configValue);
-    HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+    HCCLX_ASSIGN_OR_RETURN(const config::Settings settings, config::ReadSettings());
     if (config == HCCL_DETERMINISTIC) {
-      configValue->value = static_cast<int32_t>(settings.determinism.value_or(process_determinism));
+      configValue->value =
+          static_cast<int32_t>(settings.determinism.value_or(config::process_determinism));
     }
     return absl::OkStatus();
   });
@@ -169,23 +152,16 @@ HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue) {
 
 uint32_t HcclGetCommConfigCapability(void) { return HCCL_COMM_CONFIG_RESERVED; }
 
-// HCCL documents a successful no-op for hardware without a backup NIC.
-HcclResult HcclCommWorkingDevNicSet(HcclComm comm, uint32_t* /*ranks*/, bool* /*useBackup*/,
-                                    uint32_t /*nRanks*/) {
-  return HcclCall(__func__, [&] { return FindComm(comm).status(); });
-}
-
 HcclResult HcclxCommAbort(HcclComm comm) {
   return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto ledger, LedgerOf(comm));
-    ledger->Fail(Error(HCCL_E_RUNTIME, "the communicator was aborted"));
-    return absl::OkStatus();
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+    return communicator->Abort();
   });
 }
 
 HcclResult HcclxCommSetExecTimeout(HcclComm comm, int64_t timeoutMs) {
   return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
     if (timeoutMs < 0) return Error(HCCL_E_PARA, "timeoutMs is ", timeoutMs, "; 0 is no limit");
     // A longer time would overflow the clock.
     constexpr int64_t kLongest = int64_t{INT32_MAX} * 1000;
@@ -196,9 +172,11 @@ HcclResult HcclxCommSetExecTimeout(HcclComm comm, int64_t timeoutMs) {
 
 HcclResult HcclxHostBarrier(HcclComm comm, int32_t timeoutMs) {
   return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto ledger, LedgerOf(comm));
+    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
     if (timeoutMs < -1) return Error(HCCL_E_PARA, "timeoutMs is ", timeoutMs, ", below -1");
-    return ledger->HostBarrier(timeoutMs);
+    return communicator->HostBarrier(
+        timeoutMs < 0 ? std::nullopt
+                      : std::optional<Duration>(std::chrono::milliseconds(timeoutMs)));
   });
 }
 
@@ -234,4 +212,4 @@ const char* HcclGetErrorString(HcclResult code) {
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

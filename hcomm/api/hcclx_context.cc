@@ -5,7 +5,7 @@
 #include "hcomm/api/boundary.h"
 #include "hcomm/context/context_manager.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
 // Keeps any error text that the function leaves, which says more than its code.
@@ -33,7 +33,8 @@ extern "C" {
 HcclResult HcclxContextManagerCreate(HcclxContextManager* manager) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(manager);
-    *manager = HandleTable<ContextManager>::Add(std::make_shared<ContextManager>());
+    *manager =
+        HandleTable<context::ContextManager>::Add(std::make_shared<context::ContextManager>());
     return absl::OkStatus();
   });
 }
@@ -42,7 +43,7 @@ HcclResult HcclxContextManagerInitialize(HcclxContextManager manager, HcclResult
                                          HcclResult (*release)(void*), void* argument) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(manager);
-    const auto found = HandleTable<ContextManager>::Find(manager);
+    const auto found = HandleTable<context::ContextManager>::Find(manager);
     if (!found) return UnknownManager();
     return found->Initialize(AsStatus("acquire", acquire, argument),
                              AsStatus("release", release, argument));
@@ -52,7 +53,7 @@ HcclResult HcclxContextManagerInitialize(HcclxContextManager manager, HcclResult
 HcclResult HcclxContextManagerFinalize(HcclxContextManager manager) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(manager);
-    const auto found = HandleTable<ContextManager>::Find(manager);
+    const auto found = HandleTable<context::ContextManager>::Find(manager);
     return found ? found->Finalize() : UnknownManager();
   });
 }
@@ -60,7 +61,7 @@ HcclResult HcclxContextManagerFinalize(HcclxContextManager manager) {
 HcclResult HcclxContextManagerDestroy(HcclxContextManager manager) {
   return HcclCall(__func__, [&]() -> absl::Status {
     if (manager == nullptr) return absl::OkStatus();
-    const auto removed = HandleTable<ContextManager>::Remove(manager);
+    const auto removed = HandleTable<context::ContextManager>::Remove(manager);
     return removed ? removed->FinalizeAll() : UnknownManager();
   });
 }
@@ -73,4 +74,4 @@ void HcclxSetRecentErrMsg(const char* message) {
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -1,39 +1,69 @@
 // Allreduce fusion: the split strategies, the planner and the fused call.
 #include <span>
 
-#include "base/data_type.h"
+#include "device/stream/copy_task.h"
 #include "hccl/hcclx_fusion.h"
 #include "hccl/hcom.h"
-#include "hcomm/api/boundary.h"
-#include "hcomm/api/hcom_forward.h"
-#include "hcomm/api/hcom_world.h"
-#include "hcomm/api/operator_checks.h"
-#include "hcomm/fusion/packing.h"
-#include "hcomm/fusion/planner.h"
+#include "hcomm/api/operators.h"
+#include "hcomm/graph/fusion_planner.h"
+#include "hcomm/graph/hcom_world.h"
+#include "hcomm/types/data_type.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
-struct Layout {
+// Where one side of a bucket lies. Tensors that lie end to end in one allocation form one run.
+struct Runs {
+  void Append(const void* data, size_t bytes) {
+    if (bytes == 0) return;
+    if (!spans.empty() && spans.back().data() + spans.back().size() == data &&
+        device::AllocationAround(data).data() != data) {
+      spans.back() = {spans.back().data(), spans.back().size() + bytes};
+    } else {
+      spans.emplace_back(comm::Writable(data), bytes);
+    }
+  }
+
+  // One task for all the runs: a task for each would cost much of what fusion saves.
+  absl::Status EnqueueCopies(device::Stream& stream, std::byte* packed, bool pack,
+                             std::shared_ptr<device::CopyTask::Handle> handle) const {
+    std::vector<device::CopyRange> ranges;
+    ranges.reserve(spans.size());
+    for (const std::span<std::byte> run : spans) {
+      ranges.push_back({pack ? packed : run.data(), pack ? run.data() : packed, run.size()});
+      packed += run.size();
+    }
+    return stream.Enqueue<device::CopyTask>(stream.device(), std::move(ranges), std::move(handle))
+        .status();
+  }
+
+  void* start() const { return spans.empty() ? nullptr : spans.front().data(); }
+
+  std::vector<std::span<std::byte>> spans;
+};
+
+struct FusedLayout {
   Runs inputs;
   Runs outputs;
   uint64_t count = 0;
 };
 
-absl::StatusOr<Layout> LayOut(std::span<const HcclxFusedTensor> tensors, size_t element_bytes) {
-  Layout layout;
+absl::StatusOr<FusedLayout> LayOut(std::span<const HcclxFusedTensor> tensors,
+                                   size_t element_bytes) {
+  FusedLayout layout;
   for (const HcclxFusedTensor& tensor : tensors) {
-    if (tensor.count > kMaxFusedCount - layout.count) {
-      return Error(HCCL_E_PARA, "the tensors have more than ", kMaxFusedCount, " elements");
+    if (tensor.count > graph::kMaxFusedCount - layout.count) {
+      return Error(HCCL_E_PARA, "the tensors have more than ", graph::kMaxFusedCount, " elements");
     }
     if (tensor.count > 0 && (tensor.input == nullptr || tensor.output == nullptr)) {
       return Error(HCCL_E_PTR, "tensor ", &tensor - tensors.data(), " has a null input or output");
     }
-    absl::Status fits = CheckBuffer("its input", tensor.input, tensor.count * element_bytes);
-    fits.Update(CheckBuffer("its output", tensor.output, tensor.count * element_bytes));
+    absl::Status fits =
+        device::CheckBuffer("its input", tensor.input, tensor.count * element_bytes);
+    fits.Update(device::CheckBuffer("its output", tensor.output, tensor.count * element_bytes));
     if (!fits.ok())
       return Error(HCCL_E_PARA, "tensor ", &tensor - tensors.data(), ": ", fits.message());
-    layout.inputs.Append(const_cast<void*>(tensor.input), tensor.count * element_bytes);
+    layout.inputs.Append(tensor.input, tensor.count * element_bytes);
     layout.outputs.Append(tensor.output, tensor.count * element_bytes);
     layout.count += tensor.count;
   }
@@ -44,18 +74,16 @@ absl::Status FusedAllReduce(std::span<const HcclxFusedTensor> tensors, HcclDataT
                             HcclReduceOp op, void* workspace, uint64_t workspace_bytes,
                             HcclComm comm, aclrtStream handle) {
   if (SizeOf(type) == 0) return Error(HCCL_E_PARA, NameOf(type), " is not a data type");
-  bool grouped = false;
-  HCCLX_RETURN_IF_ERROR(Forwarded(HcclGroupStatusGet(&grouped)));
-  if (grouped) {
+  if (comm::CallBatch::Open() != nullptr) {
     // The collective would be queued at HcclGroupEnd, after the copies of its results.
     return Error(HCCL_E_NOT_SUPPORT, "it cannot run between HcclGroupStart and HcclGroupEnd");
   }
-  HCCLX_ASSIGN_OR_RETURN(Layout layout, LayOut(tensors, SizeOf(type)));
-  const bool pack = layout.inputs.scattered();
-  const bool unpack = layout.outputs.scattered();
+  HCCLX_ASSIGN_OR_RETURN(const FusedLayout layout, LayOut(tensors, SizeOf(type)));
+  const bool pack = layout.inputs.spans.size() > 1;
+  const bool unpack = layout.outputs.spans.size() > 1;
   const auto reduce = [&, from = pack ? workspace : layout.inputs.start(),
                        to = unpack ? workspace : layout.outputs.start()] {
-    return Forwarded(HcclAllReduce(from, to, layout.count, type, op, comm, handle));
+    return EvenCollective<Operation::kAllReduce>({from, to, layout.count, type, op}, comm, handle);
   };
   if (!pack && !unpack) return reduce();
 
@@ -63,22 +91,21 @@ absl::Status FusedAllReduce(std::span<const HcclxFusedTensor> tensors, HcclDataT
   if (const uint64_t needed = layout.count * SizeOf(type); workspace_bytes < needed) {
     return Error(HCCL_E_PARA, "the workspace has ", workspace_bytes, " bytes but needs ", needed);
   }
-  HCCLX_RETURN_IF_ERROR(CheckBuffer("the workspace", workspace, layout.count * SizeOf(type)));
+  HCCLX_RETURN_IF_ERROR(
+      device::CheckBuffer("the workspace", workspace, layout.count * SizeOf(type)));
   Target target;
   HCCLX_RETURN_IF_ERROR(target.Resolve(comm, handle));
-  std::shared_ptr<Packing> packing;
-  if (pack) {
-    HCCLX_ASSIGN_OR_RETURN(packing, Packing::Enqueue(*target.stream, Packing::Direction::kPack,
-                                                     std::move(layout.inputs), workspace));
-  }
+  const auto packing = std::make_shared<device::CopyTask::Handle>();
+  if (pack)
+    HCCLX_RETURN_IF_ERROR(layout.inputs.EnqueueCopies(*target.stream, comm::Writable(workspace),
+                                                      /*pack=*/true, packing));
   if (absl::Status status = reduce(); !status.ok()) {
-    if (packing) packing->Cancel();  // The caller of a refused call may free its memory at once.
+    packing->Cancel();  // The caller of a refused call may free its memory at once.
     return status;
   }
   if (!unpack) return absl::OkStatus();
-  return Packing::Enqueue(*target.stream, Packing::Direction::kUnpack, std::move(layout.outputs),
-                          workspace)
-      .status();
+  return layout.outputs.EnqueueCopies(*target.stream, comm::Writable(workspace), /*pack=*/false,
+                                      nullptr);
 }
 
 }  // namespace
@@ -89,8 +116,8 @@ HcclResult HcomSetGradFusionByIndex(const char* group, uint32_t segmentNum,
                                     const uint32_t* indexList) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(indexList);
-    HCCLX_RETURN_IF_ERROR(CheckLastIndexes({indexList, segmentNum}));
-    return HcomWorld::Get().ChangeSplit(group, [&](SplitStrategy& split) {
+    HCCLX_RETURN_IF_ERROR(graph::CheckLastIndexes({indexList, segmentNum}));
+    return graph::HcomWorld::Get().ChangeSplit(group, [&](graph::SplitStrategy& split) {
       split.last_indexes.assign(indexList, indexList + segmentNum);
     });
   });
@@ -99,8 +126,8 @@ HcclResult HcomSetGradFusionByIndex(const char* group, uint32_t segmentNum,
 HcclResult HcomSetGradFusionBySize(const char* group, uint32_t segmentNum, const float* sizeList) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(sizeList);
-    HCCLX_RETURN_IF_ERROR(CheckPercentages({sizeList, segmentNum}));
-    return HcomWorld::Get().ChangeSplit(group, [&](SplitStrategy& split) {
+    HCCLX_RETURN_IF_ERROR(graph::CheckPercentages({sizeList, segmentNum}));
+    return graph::HcomWorld::Get().ChangeSplit(group, [&](graph::SplitStrategy& split) {
       split.percentages.assign(sizeList, sizeList + segmentNum);
     });
   });
@@ -114,10 +141,11 @@ HcclResult HcclxPlanFusion(const HcclxFusionNode* nodes, uint32_t nodeNum, uint6
       HCCLX_REQUIRE(nodes);
       HCCLX_REQUIRE(bucketOfNode);
     }
-    HCCLX_ASSIGN_OR_RETURN(const std::vector<Bucket> buckets,
-                           PlanFusion({nodes, nodeNum}, HcomWorld::Get().splits(), bufferBytes));
+    HCCLX_ASSIGN_OR_RETURN(
+        const std::vector<graph::Bucket> buckets,
+        graph::PlanFusion({nodes, nodeNum}, graph::HcomWorld::Get().splits(), bufferBytes));
     for (size_t bucket = 0; bucket < buckets.size(); ++bucket) {
-      for (const uint32_t node : buckets[bucket]) bucketOfNode[node] = bucket;
+      for (const uint32_t service : buckets[bucket]) bucketOfNode[service] = bucket;
     }
     *bucketNum = buckets.size();
     return absl::OkStatus();
@@ -135,4 +163,4 @@ HcclResult HcclxFusedAllReduce(const HcclxFusedTensor* tensors, uint32_t tensorN
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

@@ -4,12 +4,12 @@
 #include "base/text.h"
 #include "hccl/hcom.h"
 #include "hcomm/api/boundary.h"
-#include "hcomm/api/hcom_world.h"
+#include "hcomm/graph/hcom_world.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
-using Members = HcomWorld::Members;
+using Members = graph::HcomWorld::Members;
 using Answer = absl::StatusOr<uint32_t>;
 
 Answer PlaceOf(uint32_t world_rank, const std::vector<uint32_t>& ranks, const char* group) {
@@ -23,7 +23,7 @@ HcclResult Query(const char* function, const char* group, uint32_t* result,
                  const std::function<Answer(const Members&)>& ask) {
   return HcclCall(function, [&]() -> absl::Status {
     HCCLX_REQUIRE(result);
-    HCCLX_ASSIGN_OR_RETURN(const Members members, HcomWorld::Get().MembersOf(group));
+    HCCLX_ASSIGN_OR_RETURN(const Members members, graph::HcomWorld::Get().MembersOf(group));
     HCCLX_ASSIGN_OR_RETURN(*result, ask(members));
     return absl::OkStatus();
   });
@@ -37,14 +37,14 @@ HcclResult HcomCreateGroup(const char* group, uint32_t rankNum, uint32_t* rankId
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(group);
     HCCLX_REQUIRE(rankIds);
-    return HcomWorld::Get().CreateGroup(group, {rankIds, rankIds + rankNum});
+    return graph::HcomWorld::Get().CreateGroup(group, {rankIds, rankIds + rankNum});
   });
 }
 
 HcclResult HcomDestroyGroup(const char* group) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(group);
-    return HcomWorld::Get().DestroyGroup(group);
+    return graph::HcomWorld::Get().DestroyGroup(group);
   });
 }
 
@@ -87,10 +87,10 @@ HcclResult HcomGetGroupRankFromWorldRank(uint32_t worldRank, const char* group,
 HcclResult HcomGetCommHandleByGroup(const char* group, HcclComm* comm) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(comm);
-    HCCLX_ASSIGN_OR_RETURN(*comm, HcomWorld::Get().CommOf(group));
+    HCCLX_ASSIGN_OR_RETURN(*comm, graph::HcomWorld::Get().CommOf(group));
     return absl::OkStatus();
   });
 }
 
 }  // extern "C"
-}  // namespace hcclx
+}  // namespace hcclx::api

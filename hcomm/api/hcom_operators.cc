@@ -1,100 +1,111 @@
 // Each Hcom operator is the Hccl one on the group's communicator.
 #include "hccl/hcclx.h"
 #include "hccl/hcom.h"
-#include "hcomm/api/boundary.h"
-#include "hcomm/api/hcom_forward.h"
-#include "hcomm/api/hcom_world.h"
+#include "hcomm/api/operators.h"
+#include "hcomm/graph/hcom_world.h"
 
-namespace hcclx {
+namespace hcclx::api {
 namespace {
 
-// Every Hccl operator takes the communicator and the stream last.
+using enum Operation;
+
+// Every operator takes the communicator and the stream last.
 template <typename Operator, typename... Args>
 HcclResult OnGroup(const char* function, const char* group, aclrtStream stream, Operator run,
                    Args... args) {
   return HcclCall(function, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(HcclComm comm, HcomWorld::Get().CommOf(group));
-    return Forwarded(run(args..., comm, stream));
+    HCCLX_ASSIGN_OR_RETURN(HcclComm comm, graph::HcomWorld::Get().CommOf(group));
+    return run(args..., comm, stream);
   });
 }
 
 }  // namespace
-}  // namespace hcclx
 
-using hcclx::OnGroup;
+extern "C" {
 
 HcclResult HcomAllReduce(const char* /*tag*/, void* input, void* output, uint64_t count,
                          HcclDataType dataType, HcclReduceOp op, const char* group,
                          aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclAllReduce, input, output, count, dataType, op);
+  return OnGroup(__func__, group, stream, EvenCollective<kAllReduce>,
+                 comm::CollectiveArguments{input, output, count, dataType, op});
 }
 
 HcclResult HcomReduceScatter(const char* /*tag*/, void* input, void* output, uint64_t outputCount,
                              HcclDataType dataType, HcclReduceOp op, const char* group,
                              aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclReduceScatter, input, output, outputCount, dataType,
-                 op);
+  return OnGroup(__func__, group, stream, EvenCollective<kReduceScatter>,
+                 comm::CollectiveArguments{input, output, outputCount, dataType, op});
 }
 
 HcclResult HcomReduce(const char* /*tag*/, void* input, void* output, uint64_t count,
                       HcclDataType dataType, HcclReduceOp op, uint32_t root, const char* group,
                       aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclReduce, input, output, count, dataType, op, root);
+  return OnGroup(__func__, group, stream, EvenCollective<kReduce>,
+                 comm::CollectiveArguments{input, output, count, dataType, op, root});
 }
 
 HcclResult HcomAllGather(const char* /*tag*/, void* input, void* output, uint64_t inputCount,
                          HcclDataType dataType, const char* group, aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclAllGather, input, output, inputCount, dataType);
+  return OnGroup(__func__, group, stream, EvenCollective<kAllGather>,
+                 comm::CollectiveArguments{input, output, inputCount, dataType});
 }
 
 HcclResult HcomBroadcast(const char* /*tag*/, void* buffer, uint64_t count, HcclDataType dataType,
                          uint32_t root, const char* group, aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclBroadcast, buffer, count, dataType, root);
+  return OnGroup(__func__, group, stream, EvenCollective<kBroadcast>,
+                 comm::CollectiveArguments{buffer, buffer, count, dataType, {}, root});
 }
 
 HcclResult HcomAllGatherV(const char* /*tag*/, const void* input, uint64_t inputCount, void* output,
                           const void* outputCounts, const void* outputDispls, HcclDataType dataType,
                           const char* group, aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclAllGatherV, const_cast<void*>(input), inputCount,
-                 output, outputCounts, outputDispls, dataType);
+  return OnGroup(__func__, group, stream, UnevenCollective, kAllGatherV,
+                 comm::CollectiveArguments{input, output, inputCount, dataType}, outputCounts,
+                 outputDispls);
 }
 
 HcclResult HcomReduceScatterV(const char* /*tag*/, void* input, const void* inputCounts,
                               const void* inputDispls, void* output, uint64_t outputCount,
                               HcclDataType dataType, HcclReduceOp op, const char* group,
                               aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclReduceScatterV, input, inputCounts, inputDispls,
-                 output, outputCount, dataType, op);
+  return OnGroup(__func__, group, stream, UnevenCollective, kReduceScatterV,
+                 comm::CollectiveArguments{input, output, outputCount, dataType, op}, inputCounts,
+                 inputDispls);
 }
 
 HcclResult HcomAllToAll(const void* input, uint64_t sendCount, HcclDataType sendType,
                         const void* output, uint64_t recvCount, HcclDataType recvType,
                         const char* group, aclrtStream stream, const char* /*tag*/) {
-  return OnGroup(__func__, group, stream, HcclAlltoAll, input, sendCount, sendType, output,
-                 recvCount, recvType);
+  return OnGroup(__func__, group, stream, AllToAll, input, sendCount, sendType, output, recvCount,
+                 recvType);
 }
 
 HcclResult HcomAlltoAllV(const void* input, const void* sendCounts, const void* sendDispls,
                          HcclDataType sendType, const void* output, const void* recvCounts,
                          const void* recvDispls, HcclDataType recvType, const char* group,
                          aclrtStream stream, const char* /*tag*/) {
-  return OnGroup(__func__, group, stream, HcclAlltoAllV, input, sendCounts, sendDispls, sendType,
+  return OnGroup(__func__, group, stream, AllToAllV, input, sendCounts, sendDispls, sendType,
                  output, recvCounts, recvDispls, recvType);
 }
 
 HcclResult HcomAlltoAllVC(const void* input, const void* sendCountMatrix, HcclDataType sendType,
                           const void* output, HcclDataType recvType, const char* group,
                           aclrtStream stream, const char* /*tag*/) {
-  return OnGroup(__func__, group, stream, HcclAlltoAllVC, input, sendCountMatrix, sendType, output,
+  return OnGroup(__func__, group, stream, AllToAllVC, input, sendCountMatrix, sendType, output,
                  recvType);
 }
 
 HcclResult HcomSend(const char* /*tag*/, void* buffer, uint64_t count, HcclDataType dataType,
                     uint32_t destRank, uint32_t srTag, const char* group, aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclxSend, buffer, count, dataType, destRank, srTag);
+  return OnGroup(__func__, group, stream, SendOrReceive,
+                 HcclSendRecvItem{HCCL_SEND, buffer, count, dataType, destRank}, srTag);
 }
 
 HcclResult HcomReceive(const char* /*tag*/, void* buffer, uint64_t count, HcclDataType dataType,
                        uint32_t srcRank, uint32_t srTag, const char* group, aclrtStream stream) {
-  return OnGroup(__func__, group, stream, HcclxRecv, buffer, count, dataType, srcRank, srTag);
+  return OnGroup(__func__, group, stream, SendOrReceive,
+                 HcclSendRecvItem{HCCL_RECV, buffer, count, dataType, srcRank}, srTag);
 }
+
+}  // extern "C"
+}  // namespace hcclx::api

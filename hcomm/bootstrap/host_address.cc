@@ -14,7 +14,7 @@
 #include "base/fd.h"
 #include "base/text.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 // Null unless another host could be given this address.
@@ -28,7 +28,7 @@ const void* BinaryAddress(const sockaddr* address) {
 }
 
 // The position in the filter of the first name that matches, or the filter's size.
-size_t MatchPosition(const InterfaceFilter& filter, absl::string_view interface) {
+size_t MatchPosition(const config::InterfaceFilter& filter, absl::string_view interface) {
   const auto matches = [&](const std::string& name) {
     return filter.exact ? interface == name : absl::StartsWith(interface, name);
   };
@@ -54,16 +54,16 @@ absl::StatusOr<std::vector<InterfaceAddress>> ListInterfaceAddresses() {
   return addresses;
 }
 
-absl::StatusOr<std::string> ChooseHostAddress(const Settings& settings) {
+absl::StatusOr<std::string> ChooseHostAddress(const config::Settings& settings) {
   if (!settings.if_ip.empty()) return settings.if_ip;
   HCCLX_ASSIGN_OR_RETURN(std::vector<InterfaceAddress> addresses, ListInterfaceAddresses());
   return ChooseHostAddress(settings, std::move(addresses));
 }
 
-absl::StatusOr<std::string> ChooseHostAddress(const Settings& settings,
+absl::StatusOr<std::string> ChooseHostAddress(const config::Settings& settings,
                                               std::vector<InterfaceAddress> addresses) {
   if (!settings.if_ip.empty()) return settings.if_ip;
-  const InterfaceFilter& filter = settings.interfaces;
+  const config::InterfaceFilter& filter = settings.interfaces;
   std::set<std::string> names;
   for (const InterfaceAddress& address : addresses) names.insert(address.name);
   std::erase_if(addresses, [&](const InterfaceAddress& address) {
@@ -83,7 +83,7 @@ absl::StatusOr<std::string> ChooseHostAddress(const Settings& settings,
   return std::ranges::min_element(addresses, {}, preference)->ip;
 }
 
-absl::StatusOr<std::string> PreferHostAddress(const Settings& settings,
+absl::StatusOr<std::string> PreferHostAddress(const config::Settings& settings,
                                               const std::string& reached_from) {
   if (settings.interfaces.names.empty()) return reached_from;
   HCCLX_ASSIGN_OR_RETURN(const std::vector<InterfaceAddress> addresses, ListInterfaceAddresses());
@@ -93,4 +93,4 @@ absl::StatusOr<std::string> PreferHostAddress(const Settings& settings,
   return IsLoopback(chosen) ? reached_from : chosen;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

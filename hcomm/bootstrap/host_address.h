@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "base/settings.h"
 #include "base/status.h"
+#include "hcomm/config/settings.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 struct InterfaceAddress {
   std::string name;
@@ -20,13 +20,13 @@ absl::StatusOr<std::vector<InterfaceAddress>> ListInterfaceAddresses();
 
 // The IP literal that root info advertises: HCCL_IF_IP, else an interface that HCCL_SOCKET_IFNAME
 // allows; ordinary ones by name, then docker*, then loopback.
-absl::StatusOr<std::string> ChooseHostAddress(const Settings& settings);
-absl::StatusOr<std::string> ChooseHostAddress(const Settings& settings,
+absl::StatusOr<std::string> ChooseHostAddress(const config::Settings& settings);
+absl::StatusOr<std::string> ChooseHostAddress(const config::Settings& settings,
                                               std::vector<InterfaceAddress> addresses);
 
 // The address on which a rank that reached another host from `reached_from` is to be called: that
 // one, unless HCCL_SOCKET_IFNAME rules it out for another that is not loopback.
-absl::StatusOr<std::string> PreferHostAddress(const Settings& settings,
+absl::StatusOr<std::string> PreferHostAddress(const config::Settings& settings,
                                               const std::string& reached_from);
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

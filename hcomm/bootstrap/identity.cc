@@ -11,7 +11,7 @@
 #include "base/hash.h"
 #include "base/lifetime.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 std::string HostName() {
   utsname names{};
@@ -39,4 +39,4 @@ uint64_t ProcessId() {
   return ProcessWide<Id>().value;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

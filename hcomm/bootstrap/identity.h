@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 std::string HostName();
 
@@ -18,4 +18,4 @@ std::string HostId();
 // Random, since pids repeat across containers.
 uint64_t ProcessId();
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -6,7 +6,7 @@
 #include "base/variable.h"
 #include "hcomm/bootstrap/launcher.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 JobIds SchedulerJobIds(size_t hosts) {
   // The id, and the number of hosts. Ascend's scripts set JOB_ID, and so does Grid Engine.
@@ -19,7 +19,7 @@ JobIds SchedulerJobIds(size_t hosts) {
   for (const auto& [name, size] : kVariables) {
     const Variable id(name);
     if (!id) continue;
-    if (ParseWhole(Variable(size).text(), 1, UINT32_MAX).value_or(hosts) < hosts) {
+    if (ParseUnsigned(Variable(size).text(), 1, UINT32_MAX).value_or(hosts) < hosts) {
       Log(LogLevel::kDebug, name, " does not identify this job, as ", size, " is below ", hosts);
     } else {
       ids.push_back(absl::StrCat(name, "=", id.text()));
@@ -28,7 +28,7 @@ JobIds SchedulerJobIds(size_t hosts) {
   return ids;
 }
 
-JobIds LauncherJobIds(uint32_t ranks, const Settings& settings) {
+JobIds LauncherJobIds(uint32_t ranks, const config::Settings& settings) {
   constexpr std::pair<Launcher, const char*> kKnownBy[] = {
       {Launcher::kTorchrun, "TORCHELASTIC_RUN_ID"},
       {Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK"},
@@ -44,4 +44,4 @@ JobIds LauncherJobIds(uint32_t ranks, const Settings& settings) {
   return {};
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

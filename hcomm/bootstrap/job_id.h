@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "base/settings.h"
+#include "hcomm/config/settings.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 // Each is "NAME=value". Two ranks belong to different jobs if they have one name with two values.
 // A rank may lack a name, as when a batch script starts it through ssh.
@@ -17,6 +17,6 @@ using JobIds = std::vector<std::string>;
 JobIds SchedulerJobIds(size_t hosts);
 
 // Leaves out a launcher that did not start all `ranks` ranks, for the same reason.
-JobIds LauncherJobIds(uint32_t ranks, const Settings& settings);
+JobIds LauncherJobIds(uint32_t ranks, const config::Settings& settings);
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -18,7 +18,7 @@
 #include "hcomm/bootstrap/host_address.h"
 #include "hcomm/bootstrap/rank_table.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 bool IsSet(const char* name) { return static_cast<bool>(Variable(name)); }
@@ -28,11 +28,11 @@ std::string TextOf(const char* name) { return Variable(name).text(); }
 absl::StatusOr<LauncherFacts> ReadRanks(const char* launcher, const char* rank, const char* size,
                                         const char* local_rank, const char* local_size) {
   LauncherFacts facts{.name = launcher};
-  HCCLX_ASSIGN_OR_RETURN(facts.size, Variable(size).Whole(1, kMaxTableRanks));
-  HCCLX_ASSIGN_OR_RETURN(facts.rank, Variable(rank).Whole(0, facts.size - 1));
+  HCCLX_ASSIGN_OR_RETURN(facts.size, Variable(size).Unsigned(1, kMaxTableRanks));
+  HCCLX_ASSIGN_OR_RETURN(facts.rank, Variable(rank).Unsigned(0, facts.size - 1));
   facts.local_rank = facts.rank;
   if (const Variable local(local_rank); local) {
-    HCCLX_ASSIGN_OR_RETURN(facts.local_rank, local.Whole(0, facts.size - 1));
+    HCCLX_ASSIGN_OR_RETURN(facts.local_rank, local.Unsigned(0, facts.size - 1));
   }
   facts.one_node = facts.size == 1 || TextOf(local_size) == TextOf(size);
   return facts;
@@ -63,7 +63,7 @@ std::vector<std::string> AddressesInUri(absl::string_view uri) {
 
 // All ranks must pick alike: the first, or the one in the network that the user chose.
 absl::StatusOr<std::string> ChooseAmong(const std::vector<std::string>& addresses,
-                                        const Settings& settings) {
+                                        const config::Settings& settings) {
   if (settings.if_ip.empty() && settings.interfaces.names.empty()) return addresses.front();
   HCCLX_ASSIGN_OR_RETURN(const std::string ours, ChooseHostAddress(settings));
   return *std::ranges::max_element(addresses, {}, [&](const std::string& address) {
@@ -71,7 +71,7 @@ absl::StatusOr<std::string> ChooseAmong(const std::vector<std::string>& addresse
   });
 }
 
-absl::StatusOr<LauncherFacts> AskOpenMpi(const Settings& settings) {
+absl::StatusOr<LauncherFacts> AskOpenMpi(const config::Settings& settings) {
   HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts,
                          ReadRanks("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                                    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"));
@@ -93,7 +93,7 @@ absl::StatusOr<LauncherFacts> AskOpenMpi(const Settings& settings) {
 // on its command line. The proxy made the PMI socket, or with -pmi-port is an ancestor.
 std::string HydraControlAddress() {
   ucred proxy{.pid = getppid()};
-  if (const auto descriptor = ParseWhole(TextOf("PMI_FD"), 0, INT32_MAX)) {
+  if (const auto descriptor = ParseUnsigned(TextOf("PMI_FD"), 0, INT32_MAX)) {
     socklen_t size = sizeof(proxy);
     getsockopt(static_cast<int>(*descriptor), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
   }
@@ -177,7 +177,7 @@ Launcher DetectLauncher() {
   return Launcher::kNone;
 }
 
-absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const Settings& settings) {
+absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const config::Settings& settings) {
   switch (launcher) {
     case Launcher::kOpenMpi:
       return AskOpenMpi(settings);
@@ -190,4 +190,4 @@ absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const Settings& set
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

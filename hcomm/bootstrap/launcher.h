@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <string>
 
-#include "base/settings.h"
 #include "base/status.h"
+#include "hcomm/config/settings.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 enum class Launcher : uint8_t { kNone, kTorchrun, kRankTable, kOpenMpi, kHydra, kSlurm, kPlain };
 
@@ -26,6 +26,6 @@ struct LauncherFacts {
 };
 
 // For any launcher but kNone and kRankTable.
-absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const Settings& settings);
+absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const config::Settings& settings);
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -2,11 +2,11 @@
 
 #include <thread>
 
-#include "base/json.h"
 #include "base/text.h"
 #include "hcomm/bootstrap/rank_table_builder.h"
+#include "hcomm/config/json.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 // Every key that a reader looks at. The rest are dropped while parsing.
@@ -30,17 +30,17 @@ absl::Status InTable(absl::string_view name, const absl::Status& fault,
 }
 
 // Tools that rewrite JSON turn an unquoted 1.0 into 1.
-std::string VersionOf(const JsonValue& root) {
+std::string VersionOf(const config::JsonValue& root) {
   const absl::string_view text = root["version"].text();
   return absl::StrCat(text, text == "1" || text == "2" ? ".0" : "");
 }
 
 // Whether a controller says that it is still writing.
-bool IsUnfinished(const JsonValue& root) {
+bool IsUnfinished(const config::JsonValue& root) {
   return VersionOf(root) != "2.0" && root["status"] && root["status"].text() != "completed";
 }
 
-absl::StatusOr<RankTable> ReadFormat(const JsonValue& root) {
+absl::StatusOr<RankTable> ReadFormat(const config::JsonValue& root) {
   if (!root.IsObject()) return Error(HCCL_E_INTERNAL, root.Describe(), " but must be an object");
   const std::string version = VersionOf(root);
   if (version == "2.0") return ReadRankList(root);
@@ -56,22 +56,22 @@ absl::StatusOr<RankTable> ReadFormat(const JsonValue& root) {
   return root["version"].Invalid(", and so is group_list; server_list needs version \"1.0\"");
 }
 
-absl::StatusOr<RankTable> ReadTable(const JsonValue& root, absl::string_view name) {
+absl::StatusOr<RankTable> ReadTable(const config::JsonValue& root, absl::string_view name) {
   absl::StatusOr<RankTable> table = ReadFormat(root);
   if (!table.ok()) return InTable(name, table.status());
   table->name = std::string(name);
   return table;
 }
 
-absl::StatusOr<JsonDocument> LoadDocument(const std::string& path) {
-  HCCLX_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(path));
-  return JsonDocument::Parse(text, kKeys);
+absl::StatusOr<config::JsonDocument> LoadDocument(const std::string& path) {
+  HCCLX_ASSIGN_OR_RETURN(const std::string text, config::ReadSmallFile(path));
+  return config::JsonDocument::Parse(text, kKeys);
 }
 
 }  // namespace
 
 absl::StatusOr<RankTable> ParseRankTable(absl::string_view json, absl::string_view name) {
-  const absl::StatusOr<JsonDocument> document = JsonDocument::Parse(json, kKeys);
+  const absl::StatusOr<config::JsonDocument> document = config::JsonDocument::Parse(json, kKeys);
   if (!document.ok()) return InTable(name, document.status());
   return ReadTable(document->root(), name);
 }
@@ -80,7 +80,7 @@ absl::StatusOr<RankTable> LoadRankTable(const std::string& path, Duration wait_f
   constexpr auto kRereadInterval = std::chrono::milliseconds(100);
   const Deadline deadline = After(wait_for_completed);
   for (bool waiting = false;; waiting = true) {
-    const absl::StatusOr<JsonDocument> document = LoadDocument(path);
+    const absl::StatusOr<config::JsonDocument> document = LoadDocument(path);
     // Once we are waiting, a file that is absent or half written is being replaced.
     const bool unfinished = document.ok() ? IsUnfinished(document->root()) : waiting;
     if (unfinished && Clock::now() < deadline) {
@@ -102,7 +102,7 @@ absl::StatusOr<uint32_t> RankOfIdentity(const RankTable& table, absl::string_vie
     return int64_t{table.ranks[rank].device_id} == physical_device;
   };
   // A pod may be named with digits, so the device decides between the two readings.
-  const std::optional<uint64_t> number = ParseWhole(rank_or_pod_name, 0, size - 1);
+  const std::optional<uint64_t> number = ParseUnsigned(rank_or_pod_name, 0, size - 1);
   if (number && on_device(*number)) return static_cast<uint32_t>(*number);
   std::vector<uint32_t> in_pod;
   for (uint32_t rank = 0; rank < size && !rank_or_pod_name.empty(); ++rank) {
@@ -124,4 +124,4 @@ absl::StatusOr<uint32_t> RankOfIdentity(const RankTable& table, absl::string_vie
             "; set ASCEND_DEVICE_ID to a device_id of the pod"));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 inline constexpr uint32_t kMaxTableRanks = 65536;
 
@@ -51,4 +51,4 @@ absl::StatusOr<RankTable> LoadRankTable(const std::string& path, Duration wait_f
 absl::StatusOr<uint32_t> RankOfIdentity(const RankTable& table, absl::string_view rank_or_pod_name,
                                         int32_t physical_device);
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -14,7 +14,7 @@
 #include "hcomm/bootstrap/rendezvous_client.h"
 #include "hcomm/bootstrap/rendezvous_server.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 // Long enough for the previous job's rendezvous, or a passing connection, to free the address.
@@ -30,7 +30,7 @@ struct RootInfo {
   uint32_t port;
   uint64_t id;
   uint64_t host;
-  Secret secret;
+  transport::Secret secret;
 };
 constexpr size_t kChecksumOffset = sizeof(HcclRootInfo) - sizeof(uint64_t);
 
@@ -38,8 +38,8 @@ uint64_t ChecksumOf(const HcclRootInfo& info) {
   return StableHash({info.internal, kChecksumOffset});
 }
 
-Address LocalAddress(uint64_t id) {
-  return {.local_name = absl::StrCat(LocalNamePrefix(), "meeting.", absl::Hex(id))};
+transport::Address LocalAddress(uint64_t id) {
+  return {.local_name = absl::StrCat(transport::LocalNamePrefix(), "rendezvous.", absl::Hex(id))};
 }
 
 absl::Status CheckPlace(uint32_t rank, uint32_t size) {
@@ -54,9 +54,9 @@ absl::StatusOr<Fd> ListenAt(const JoinRequest& request) {
   const Deadline deadline = After(kAwaitAddress);
   while (true) {
     absl::StatusOr<Fd> listener;
-    for (Address address : request.addresses) {
+    for (transport::Address address : request.addresses) {
       if (request.beside_server) address.ip = EveryAddress(address.ip);
-      listener = Listen(address);
+      listener = transport::Listen(address);
       if (HcclCodeOf(listener.status()) != HCCL_E_UNAVAIL) break;
     }
     const absl::Status& status = listener.status();
@@ -78,7 +78,7 @@ absl::StatusOr<Fd> ListenAt(const JoinRequest& request) {
 // A pod's name resolves only once the pod is ready.
 absl::StatusOr<std::vector<std::string>> AddressesOf(const std::string& host, Deadline deadline) {
   for (bool first = true;; first = false) {
-    absl::StatusOr<std::vector<std::string>> ips = Resolve(host);
+    absl::StatusOr<std::vector<std::string>> ips = transport::Resolve(host);
     if (ips.ok()) return ips;
     // A container often lacks an entry for its own name, which the other hosts know.
     if (host == HostName()) {
@@ -96,12 +96,12 @@ absl::StatusOr<std::vector<std::string>> AddressesOf(const std::string& host, De
 
 // Without a token, whoever has the rank table knows the secret. Then only the table's hosts may
 // join, and rank 0's, whose address the user may have overridden.
-std::optional<std::vector<std::string>> AllowedIps(const Meeting& meeting,
+std::optional<std::vector<std::string>> AllowedIps(const RendezvousSpec& rendezvous,
                                                    const JoinRequest& request,
-                                                   const Settings& settings) {
-  if (!settings.job_token.empty() || meeting.host_ips.empty()) return settings.whitelist;
-  std::vector<std::string> ips = meeting.host_ips;
-  for (const Address& address : request.addresses) {
+                                                   const config::Settings& settings) {
+  if (!settings.job_token.empty() || rendezvous.host_ips.empty()) return settings.whitelist;
+  std::vector<std::string> ips = rendezvous.host_ips;
+  for (const transport::Address& address : request.addresses) {
     ips.push_back(address.ip);
     if (IsLoopback(address.ip)) ips.emplace_back("127.0.0.1");
   }
@@ -112,26 +112,26 @@ std::optional<std::vector<std::string>> AllowedIps(const Meeting& meeting,
 }
 
 // Other users can list socket names, so these must not give the secret away.
-uint64_t PublicId(const Secret& secret, absl::string_view text) {
+uint64_t PublicId(const transport::Secret& secret, absl::string_view text) {
   uint64_t id = 0;
-  std::memcpy(&id, Hmac(secret, text).data(), sizeof(id));
+  std::memcpy(&id, transport::Hmac(secret, text).data(), sizeof(id));
   return id;
 }
 
 }  // namespace
 
-absl::Status CreateRootInfo(const Settings& settings, HcclRootInfo& info) {
+absl::Status CreateRootInfo(const config::Settings& settings, HcclRootInfo& info) {
   RaiseDescriptorLimit();
   HCCLX_ASSIGN_OR_RETURN(const std::string ip, ChooseHostAddress(settings));
   RootInfo root = {.version = RootInfo::kVersion,
                    .id = RandomId(),
                    .host = StableHash(HostId()),
-                   .secret = RandomSecret()};
+                   .secret = transport::RandomSecret()};
   ip.copy(root.ip.data(), root.ip.size() - 1);
   std::vector<Fd> listeners(2);
-  HCCLX_ASSIGN_OR_RETURN(listeners[0], ListenOnAny(ip, settings.listen_ports));
-  HCCLX_ASSIGN_OR_RETURN(listeners[1], Listen(LocalAddress(root.id)));
-  root.port = LocalAddressOf(listeners[0]).port;
+  HCCLX_ASSIGN_OR_RETURN(listeners[0], transport::ListenOnAny(ip, settings.listen_ports));
+  HCCLX_ASSIGN_OR_RETURN(listeners[1], transport::Listen(LocalAddress(root.id)));
+  root.port = transport::LocalAddressOf(listeners[0]).port;
   ServeRendezvous(root.id, std::move(listeners), {root.secret, settings.whitelist},
                   settings.connect_timeout);
 
@@ -142,8 +142,9 @@ absl::Status CreateRootInfo(const Settings& settings, HcclRootInfo& info) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Seat> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank, uint32_t size,
-                                    int32_t device, const Settings& settings) {
+absl::StatusOr<BootstrapResult> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank,
+                                               uint32_t size, int32_t device,
+                                               const config::Settings& settings) {
   HCCLX_RETURN_IF_ERROR(CheckPlace(rank, size));
   RootInfo root{};
   uint64_t checksum = 0;
@@ -167,53 +168,56 @@ absl::StatusOr<Seat> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank, uin
   if (root.host == StableHash(HostId())) {
     request.addresses.insert(request.addresses.begin(), LocalAddress(root.id));
   }
-  absl::StatusOr<Seat> seat = JoinRendezvous(request, settings);
-  EndRendezvous(root.id, seat.status());
-  return seat;
+  absl::StatusOr<BootstrapResult> bootstrap = JoinRendezvous(request, settings);
+  EndRendezvous(root.id, bootstrap.status());
+  return bootstrap;
 }
 
-absl::StatusOr<Seat> JoinMeeting(const Meeting& meeting, int32_t device, const Settings& settings) {
-  const bool unnumbered = meeting.rank == Meeting::kAnyRank;
-  HCCLX_RETURN_IF_ERROR(CheckPlace(unnumbered ? 0 : meeting.rank, meeting.size));
+absl::StatusOr<BootstrapResult> JoinBySpec(const RendezvousSpec& rendezvous, int32_t device,
+                                           const config::Settings& settings) {
+  const bool unnumbered = rendezvous.rank == RendezvousSpec::kAnyRank;
+  HCCLX_RETURN_IF_ERROR(CheckPlace(unnumbered ? 0 : rendezvous.rank, rendezvous.size));
   RaiseDescriptorLimit();
-  JoinRequest request = {.secret = Hmac({}, absl::StrCat(meeting.job, "\n", settings.job_token)),
-                         .local_ip = "127.0.0.1",
-                         .rank = meeting.rank,
-                         .size = meeting.size,
-                         .device = device,
-                         .server_label = meeting.server,
-                         .job_ids = meeting.job_ids};
-  const uint64_t job = PublicId(
-      request.secret,
-      absl::StrCat(absl::StrJoin(meeting.job_ids, "\n"), "\n", meeting.host, " ", meeting.port));
-  if (!unnumbered && meeting.size > 1) {
-    request.lock_name = absl::StrCat(LocalNamePrefix(), "lock.", absl::Hex(job), ".", meeting.rank);
+  JoinRequest request = {
+      .secret = transport::Hmac({}, absl::StrCat(rendezvous.job, "\n", settings.job_token)),
+      .local_ip = "127.0.0.1",
+      .rank = rendezvous.rank,
+      .size = rendezvous.size,
+      .device = device,
+      .server_label = rendezvous.server,
+      .job_ids = rendezvous.job_ids};
+  const uint64_t job =
+      PublicId(request.secret, absl::StrCat(absl::StrJoin(rendezvous.job_ids, "\n"), "\n",
+                                            rendezvous.host, " ", rendezvous.port));
+  if (!unnumbered && rendezvous.size > 1) {
+    request.lock_name =
+        absl::StrCat(transport::LocalNamePrefix(), "lock.", absl::Hex(job), ".", rendezvous.rank);
   }
-  if (meeting.host.empty()) {
+  if (rendezvous.host.empty()) {
     request.addresses = {LocalAddress(job)};
   } else {
     HCCLX_ASSIGN_OR_RETURN(const std::vector<std::string> ips,
-                           AddressesOf(meeting.host, request.since + settings.connect_timeout));
+                           AddressesOf(rendezvous.host, request.since + settings.connect_timeout));
     // Loopback reaches no other host.
-    if (settings.job_token.empty() && (!IsLoopback(meeting.own_ip) || IsLoopback(ips.front()))) {
-      request.source_ip = meeting.own_ip;
+    if (settings.job_token.empty() && (!IsLoopback(rendezvous.own_ip) || IsLoopback(ips.front()))) {
+      request.source_ip = rendezvous.own_ip;
     }
-    for (const std::string& ip : ips) request.addresses.push_back({"", ip, meeting.port});
-    request.beside_server = std::ranges::all_of(ips, IsLoopback) && !IsLoopback(meeting.host) &&
-                            meeting.host != "localhost";
+    for (const std::string& ip : ips) request.addresses.push_back({"", ip, rendezvous.port});
+    request.beside_server = std::ranges::all_of(ips, IsLoopback) && !IsLoopback(rendezvous.host) &&
+                            rendezvous.host != "localhost";
   }
 
   const uint64_t id = RandomId();
-  if (unnumbered ? meeting.hosts : meeting.rank == 0) {
+  if (unnumbered ? rendezvous.hosts : rendezvous.rank == 0) {
     std::vector<Fd> listeners(1);
     HCCLX_ASSIGN_OR_RETURN(listeners[0], ListenAt(request));
     ServeRendezvous(id, std::move(listeners),
-                    {request.secret, AllowedIps(meeting, request, settings)},
-                    settings.connect_timeout, meeting.size, meeting.job_ids);
+                    {request.secret, AllowedIps(rendezvous, request, settings)},
+                    settings.connect_timeout, rendezvous.size, rendezvous.job_ids);
   }
-  absl::StatusOr<Seat> seat = JoinRendezvous(request, settings);
-  EndRendezvous(id, seat.status());
-  return seat;
+  absl::StatusOr<BootstrapResult> bootstrap = JoinRendezvous(request, settings);
+  EndRendezvous(id, bootstrap.status());
+  return bootstrap;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

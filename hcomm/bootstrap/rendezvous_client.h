@@ -3,15 +3,15 @@
 #include <string>
 #include <vector>
 
-#include "base/settings.h"
 #include "hcomm/bootstrap/job_id.h"
-#include "hcomm/bootstrap/roster.h"
+#include "hcomm/bootstrap/peer_table.h"
+#include "hcomm/config/settings.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 struct JoinRequest {
-  std::vector<Address> addresses;  // Of the server; tried in turn.
-  Secret secret{};
+  std::vector<transport::Address> addresses;  // Of the server; tried in turn.
+  transport::Secret secret{};
   // The address to offer if the server is reached over a Unix socket.
   std::string local_ip;
   // The server's host name led to loopback, which other hosts cannot use. Then this rank listens on
@@ -33,6 +33,7 @@ struct JoinRequest {
 // The wildcard of the family that `ip` belongs to.
 const char* EveryAddress(absl::string_view ip);
 
-absl::StatusOr<Seat> JoinRendezvous(const JoinRequest& request, const Settings& settings);
+absl::StatusOr<BootstrapResult> JoinRendezvous(const JoinRequest& request,
+                                               const config::Settings& settings);
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -14,12 +14,12 @@
 #include "base/lifetime.h"
 #include "base/thread.h"
 #include "hcomm/bootstrap/identity.h"
-#include "hcomm/bootstrap/meeting.h"
+#include "hcomm/bootstrap/peer_table.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
-#include "hcomm/bootstrap/roster.h"
+#include "hcomm/bootstrap/rendezvous_spec.h"
 #include "transport/net/framed_connection.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 using std::chrono_literals::operator""ms;
@@ -39,7 +39,7 @@ Duration RoundTripOf(const Fd& socket) {
 
 class Server {
  public:
-  Server(std::vector<Fd> listeners, AccessPolicy policy, Duration timeout, uint32_t size,
+  Server(std::vector<Fd> listeners, transport::AccessPolicy policy, Duration timeout, uint32_t size,
          const JobIds& job_ids)
       : timeout_(timeout), size_(size) {
     CheckJobIds(job_ids).IgnoreError();
@@ -47,7 +47,7 @@ class Server {
                       [this](const absl::Status& cause) { FailHere(cause); });
     for (Fd& listener : listeners) acceptor_->Serve(std::move(listener));
     try {
-      thread_ = StartThread("hcclx-meeting", [this] { Run(); });
+      thread_ = StartThread("hcclx-startup", [this] { Run(); });
     } catch (const std::system_error& error) {
       dismissed_ = true;
       FailHere(Error(HCCL_E_SYSCALL, error.what()));
@@ -57,11 +57,11 @@ class Server {
   }
 
   ~Server() {
-    Dismiss(absl::OkStatus());
+    ReplyToAll(absl::OkStatus());
     thread_.join();
   }
 
-  void Dismiss(const absl::Status& outcome) {
+  void ReplyToAll(const absl::Status& outcome) {
     reactor_.Post([this, outcome] {
       dismissed_ = true;
       FailHere(Error(HCCL_E_REMOTE, "gave up", outcome.ok() ? "" : ": ", outcome.message()));
@@ -72,7 +72,7 @@ class Server {
 
  private:
   struct PendingRank {
-    std::shared_ptr<FramedConnection> connection;
+    std::shared_ptr<transport::FramedConnection> connection;
     std::optional<wire::Join> join;
     bool refused = false;
   };
@@ -86,36 +86,37 @@ class Server {
 
   static std::string NameOf(const wire::Join& join) {
     const wire::Member& member = join.member();
-    if (join.rank() != Meeting::kAnyRank) {
-      return Describe(join.rank(), member.host_name(), member.pid());
+    if (join.rank() != RendezvousSpec::kAnyRank) {
+      return DescribeRank(join.rank(), member.host_name(), member.pid());
     }
     return absl::StrCat("pid ", member.pid(), " on host ", member.host_name());
   }
 
-  void Admit(const Hello& hello, Fd socket) {
-    if (hello.purpose != Hello::kRendezvous) return;
-    auto connection = FramedConnection::Adopt(
+  void Admit(const transport::Hello& hello, Fd socket) {
+    if (hello.purpose != transport::Hello::kRendezvous) return;
+    auto connection = transport::FramedConnection::Adopt(
         reactor_, std::move(socket),
-        {.on_frame = [this](FramedConnection& from,
-                            const std::string& frame) { Hear(from, frame); },
-         .on_close = [this](FramedConnection& from, const absl::Status&) { Lose(from); }});
+        {.on_frame = [this](transport::FramedConnection& from,
+                            const std::string& frame) { OnFrame(from, frame); },
+         .on_close = [this](transport::FramedConnection& from,
+                            const absl::Status&) { OnClose(from); }});
     pending_[connection.get()].connection = connection;
   }
 
-  void Introduce(FramedConnection& connection) const {
+  void SendGreeting(transport::FramedConnection& connection) const {
     wire::Rendezvous message;
     message.set_host(host_);
     connection.Send(message.SerializeAsString());
   }
 
-  void Hear(FramedConnection& from, const std::string& frame) {
+  void OnFrame(transport::FramedConnection& from, const std::string& frame) {
     wire::Rendezvous message;
     PendingRank& pending = pending_.at(&from);
-    if (!message.ParseFromString(frame)) return Lose(from);
-    if (succeeded_ && !pending.join) return Lose(from);
+    if (!message.ParseFromString(frame)) return OnClose(from);
+    if (succeeded_ && !pending.join) return OnClose(from);
     if (pending.refused) return;
     if (message.has_join() && !pending.join) {
-      Welcome(pending, message.join());
+      AddRank(pending, message.join());
     } else if (message.has_out_of_time() && !verdict_) {
       TimeOut();
     }
@@ -136,14 +137,14 @@ class Server {
     return absl::OkStatus();
   }
 
-  void Welcome(PendingRank& pending, const wire::Join& join) {
+  void AddRank(PendingRank& pending, const wire::Join& join) {
     if (const absl::Status ours = CheckJobIds(join.job_ids()); !ours.ok()) {
       pending.refused = true;
       return pending.connection->Send(FailureOf(HCCL_E_PARA, ours.message()).SerializeAsString());
     }
     pending.join = join;
     joined_.push_back(join);
-    Introduce(*pending.connection);
+    SendGreeting(*pending.connection);
     if (verdict_) return pending.connection->Send(*verdict_);
     if (joined_.size() == 1) {
       reactor_.After(timeout_, [this] {
@@ -154,7 +155,7 @@ class Server {
       host_has_rank_ = true;
       host_ = NameOf(join);
       for (auto& [connection, other] : pending_) {
-        if (other.join) Introduce(*connection);
+        if (other.join) SendGreeting(*connection);
       }
     }
     if (const absl::Status fits = Check(join); !fits.ok()) {
@@ -185,7 +186,7 @@ class Server {
                    " has HCCLX_DEVICE=cuda, but ", NameOf(join.member().on_gpu() ? first : join),
                    " has host devices; set it alike on every rank");
     }
-    if (join.rank() == Meeting::kAnyRank && first.rank() == Meeting::kAnyRank) {
+    if (join.rank() == RendezvousSpec::kAnyRank && first.rank() == RendezvousSpec::kAnyRank) {
       return absl::OkStatus();
     }
     if (join.rank() >= join.size() || first.rank() >= join.size()) {
@@ -199,7 +200,7 @@ class Server {
     return absl::OkStatus();
   }
 
-  void Lose(FramedConnection& from) {
+  void OnClose(transport::FramedConnection& from) {
     const auto node = pending_.extract(&from);
     if (verdict_ || !node.mapped().join) return;
     Fail(HCCL_E_REMOTE, absl::StrCat(NameOf(*node.mapped().join), " died during start-up"));
@@ -234,12 +235,12 @@ class Server {
                         member.device(), member.pid());
     });
     wire::Rendezvous message;
-    wire::Roster& roster = *message.mutable_roster();
-    roster.set_job(RandomId());
-    const Nonce salt = RandomSecret();
-    roster.set_salt(salt.data(), salt.size());
-    for (const wire::Join& join : joined_) *roster.add_members() = join.member();
-    roster.set_round_trip_us(TypicalRoundTrip(here) / std::chrono::microseconds(1));
+    wire::PeerTable& peer_table = *message.mutable_peer_table();
+    peer_table.set_job(RandomId());
+    const transport::Nonce salt = transport::RandomSecret();
+    peer_table.set_salt(salt.data(), salt.size());
+    for (const wire::Join& join : joined_) *peer_table.add_members() = join.member();
+    peer_table.set_round_trip_us(TypicalRoundTrip(here) / std::chrono::microseconds(1));
     dismissed_ = true;
     Announce(message);
   }
@@ -291,12 +292,12 @@ class Server {
     reactor_.After(flushed ? 20ms : 2ms, [this, announced] { StopWhenDone(announced); });
   }
 
-  Reactor reactor_;
+  transport::Reactor reactor_;
   const Duration timeout_;
   const uint32_t size_;
   std::map<std::string, std::string> job_ids_;  // By name.
-  std::optional<Acceptor> acceptor_;
-  std::map<FramedConnection*, PendingRank> pending_;
+  std::optional<transport::Acceptor> acceptor_;
+  std::map<transport::FramedConnection*, PendingRank> pending_;
   std::vector<wire::Join> joined_;
   std::set<uint32_t> ranks_;
   std::string host_ = absl::StrCat("the process that hosts the rendezvous, usually rank 0 (host ",
@@ -316,8 +317,8 @@ struct Servers {
 
 }  // namespace
 
-void ServeRendezvous(uint64_t id, std::vector<Fd> listeners, AccessPolicy policy, Duration timeout,
-                     uint32_t size, const JobIds& job_ids) {
+void ServeRendezvous(uint64_t id, std::vector<Fd> listeners, transport::AccessPolicy policy,
+                     Duration timeout, uint32_t size, const JobIds& job_ids) {
   auto server =
       std::make_unique<Server>(std::move(listeners), std::move(policy), timeout, size, job_ids);
   auto& servers = ProcessWide<Servers>();
@@ -331,7 +332,7 @@ void EndRendezvous(uint64_t id, const absl::Status& outcome) {
   std::unique_lock lock(servers.mutex);
   const auto server = servers.by_id.extract(id);
   lock.unlock();
-  if (server) server.mapped()->Dismiss(outcome);
+  if (server) server.mapped()->ReplyToAll(outcome);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

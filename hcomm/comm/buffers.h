@@ -6,12 +6,12 @@
 #include <memory>
 #include <vector>
 
-#include "base/data_type.h"
 #include "hcomm/executor/executor.h"
-#include "hcomm/health/call.h"
 #include "hcomm/schedule/algorithms.h"
+#include "hcomm/types/call.h"
+#include "hcomm/types/data_type.h"
 
-namespace hcclx {
+namespace hcclx::comm {
 
 // A collective as the user asked for it, with its arguments checked.
 struct CollectiveArguments {
@@ -22,14 +22,14 @@ struct CollectiveArguments {
   HcclReduceOp op = HCCL_REDUCE_SUM;
   uint32_t root = 0;
   Operation operation = Operation::kBarrier;
-  ReduceKernel kernel = nullptr;
+  device::ReduceKernel kernel = nullptr;
   uint32_t label = 0;
   // How much of each buffer this rank uses.
   uint64_t send_bytes = 0;
   uint64_t receive_bytes = 0;
 };
 
-inline Signature SignatureOf(const CollectiveArguments& arguments, Algorithm algorithm) {
+inline transport::Signature SignatureOf(const CollectiveArguments& arguments, Algorithm algorithm) {
   return {.count = arguments.count,
           .root = arguments.root,
           .operation = static_cast<uint8_t>(arguments.operation),
@@ -39,23 +39,23 @@ inline Signature SignatureOf(const CollectiveArguments& arguments, Algorithm alg
 }
 
 // What a few calls need beyond their task's fixed size.
-struct Baggage {
+struct CallBuffers {
   // For the V forms, one extent per rank. A buffer that holds one block has it at offset 0.
-  std::vector<Layout::Extent> input;
-  std::vector<Layout::Extent> output;
+  std::vector<executor::Layout::Extent> input;
+  std::vector<executor::Layout::Extent> output;
 
   // An input that overlaps the output, other than in place, is copied when the call starts.
   const std::byte* original = nullptr;
-  std::vector<Layout::Extent> pieces;  // Of the original; the copy has them side by side.
+  std::vector<executor::Layout::Extent> pieces;  // Of the original; the copy has them side by side.
   std::vector<std::byte> copy;
 
-  // False if the card has failed.
-  bool CopyInput(const GpuSteps* gpu);
+  // False if the device has failed.
+  bool CopyInput(executor::TileIo& io);
 };
 
 // How this rank will run it.
-struct Route {
-  Plan* plan;
+struct SelectedPlan {
+  executor::Plan* plan;
   uint32_t rank;
   Algorithm algorithm;
 };
@@ -65,13 +65,14 @@ inline std::byte* Writable(const void* buffer) {
   return static_cast<std::byte*>(const_cast<void*>(buffer));
 }
 
-// All of the job but its sequence number. Creates `baggage` if the input must be copied.
-Job LayOutChunks(const CollectiveArguments& arguments, const Route& route,
-                 std::unique_ptr<Baggage>& baggage);
+// All of the call but its sequence number. Creates `call_buffers` if the input must be copied.
+executor::BoundCall LayOutChunks(const CollectiveArguments& arguments, const SelectedPlan& selected,
+                                 std::unique_ptr<CallBuffers>& call_buffers);
 
 // The same. The smallest calls are one chunk, in place or clear of their output, and stay inline.
-inline Job LayOut(const CollectiveArguments& arguments, const Route& route,
-                  std::unique_ptr<Baggage>& baggage) {
+inline executor::BoundCall LayOut(const CollectiveArguments& arguments,
+                                  const SelectedPlan& selected,
+                                  std::unique_ptr<CallBuffers>& call_buffers) {
   const auto shift = static_cast<uint8_t>(std::countr_zero(SizeOf(arguments.type)));
   const uint64_t bytes = arguments.count << shift;
   const auto send = reinterpret_cast<uintptr_t>(arguments.send);
@@ -79,18 +80,18 @@ inline Job LayOut(const CollectiveArguments& arguments, const Route& route,
   const uint64_t distance = std::max(send, receive) - std::min(send, receive);
   const bool whole =
       arguments.operation == Operation::kAllReduce || arguments.operation == Operation::kBroadcast;
-  if (!whole || route.plan->chunks > 1 || (distance > 0 && distance < bytes)) {
-    return LayOutChunks(arguments, route, baggage);
+  if (!whole || selected.plan->chunks > 1 || (distance > 0 && distance < bytes)) {
+    return LayOutChunks(arguments, selected, call_buffers);
   }
-  return {.plan = route.plan,
+  return {.plan = selected.plan,
           .input = {Writable(arguments.send), 0, bytes, bytes},
           .output = {Writable(arguments.receive), 0, bytes, bytes},
           .longest_chunk = bytes,
           .kernel = arguments.kernel,
-          .signature = SignatureOf(arguments, route.algorithm),
+          .signature = SignatureOf(arguments, selected.algorithm),
           .element_shift = shift,
           .in_place = distance == 0,
-          .stores = StoresFor(bytes)};
+          .stores = StorePolicyFor(bytes)};
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::comm

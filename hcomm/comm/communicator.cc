@@ -2,40 +2,22 @@
 
 #include <set>
 
-#include "base/data_type.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "hcomm/comm/tasks.h"
+#include "hcomm/context/context.h"
 #include "hcomm/trace/traced_task.h"
-#include "transport/device/context.h"
+#include "hcomm/types/data_type.h"
 
-namespace hcclx {
+namespace hcclx::comm {
 namespace {
 
-// A call up to this size starts on the caller's thread, and often ends there without being queued.
-// On a card none does, because the caller would have to wait for the card.
-constexpr uint64_t kStartAtOnce = 16 << 10;
 // A running call notices a failure at its next poll. Only one behind a stalled task takes longer,
 // and that has touched no buffer.
 constexpr Duration kNoticeWithin = std::chrono::milliseconds(500);
 // Ranks destroy a communicator at about the same time, and only then close each other's slots.
 constexpr Duration kPeersCloseWithin = std::chrono::milliseconds(200);
-
-struct Shape {
-  Collective collective;
-  bool per_rank;  // The larger buffer holds `count` elements for each rank.
-  bool rooted;
-};
-
-// By Operation.
-constexpr Shape kShapes[] = {
-    {Collective::kAllReduce, false, false}, {Collective::kReduceScatter, true, false},
-    {Collective::kAllGather, true, false},  {Collective::kBroadcast, false, true},
-    {Collective::kReduce, false, true},     {Collective::kScatter, true, true},
-    {Collective::kAllToAll, true, false},   {Collective::kReduceScatter, false, false},
-    {Collective::kAllGather, false, false}, {Collective::kAllToAll, false, false},
-    {Collective::kAllReduce, false, false}};
 
 template <typename T>
 uint64_t Mix(uint64_t hash, std::span<const T> values) {
@@ -44,107 +26,111 @@ uint64_t Mix(uint64_t hash, std::span<const T> values) {
 
 uint64_t Mix(uint64_t hash, uint64_t value) { return Mix<uint64_t>(hash, {&value, 1}); }
 
-// Waits until no call holds the fabric. Gives up when nothing has moved for `patience`, or sooner
-// if the communicator has failed.
-void AwaitCalls(const std::shared_ptr<Fabric>& fabric, Duration patience) {
-  uint64_t seen = fabric->Activity();
+// Waits until no call holds the resources. Gives up when nothing has moved for `patience`, or
+// sooner if the communicator has failed.
+void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration patience) {
+  uint64_t seen = resources->Activity();
   Clock::time_point moved_at = Clock::now();
-  for (Backoff backoff; fabric.use_count() > 1; backoff.Pause()) {
-    for (const auto& [handle, stream] : HandleTable<DeviceStream>::All()) {
-      if (stream->polled()) stream->Nudge();
+  for (Backoff backoff; resources.use_count() > 1; backoff.Pause()) {
+    for (const auto& [handle, stream] : HandleTable<context::DeviceStream>::All()) {
+      if (stream->polled()) stream->PollOnce();
     }
-    if (const uint64_t now = fabric->Activity(); now != std::exchange(seen, now)) {
+    if (const uint64_t now = resources->Activity(); now != std::exchange(seen, now)) {
       moved_at = Clock::now();
       backoff.Reset();
     }
-    if (Clock::now() - moved_at > (fabric->ledger()->error().ok() ? patience : kNoticeWithin))
+    if (Clock::now() - moved_at > (resources->health().error().ok() ? patience : kNoticeWithin))
       return;
   }
 }
 
-absl::StatusOr<std::shared_ptr<Fabric>> OpenFabric(std::shared_ptr<Node> node,
-                                                   Membership membership, const Settings& settings,
-                                                   const Binding& binding) {
-  HCCLX_ASSIGN_OR_RETURN(
-      std::shared_ptr<Fabric> fabric,
-      Fabric::Create(std::move(node), std::move(membership), settings, binding.gpu()));
-  HCCLX_RETURN_IF_ERROR(JoinTrace(*fabric->ledger(), binding.device()));
-  return fabric;
+absl::StatusOr<std::shared_ptr<CommResources>> OpenResources(
+    std::shared_ptr<control::ControlService> service, health::Membership membership,
+    const config::Settings& settings, const context::Context& context) {
+  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
+                         CommResources::Create(std::move(service), std::move(membership), settings,
+                                               context.backend()));
+  HCCLX_RETURN_IF_ERROR(trace::JoinTrace(resources->health(), context.device()));
+  return resources;
 }
 
-void Retire(const std::shared_ptr<Fabric>& fabric) {
-  Ledger& ledger = *fabric->ledger();
-  if (fabric.use_count() > 1) {
-    ledger.Fail(Error(
+void Retire(const std::shared_ptr<CommResources>& resources) {
+  health::CommHealth& health = resources->health();
+  if (resources.use_count() > 1) {
+    health.Fail(Error(
         HCCL_E_TIMEOUT,
         "the communicator was destroyed or resumed, and its queued calls did not finish in time"));
   }
-  ledger.Close();
-  AwaitCalls(fabric, kNoticeWithin);
+  resources->control().service->Close(health);
+  AwaitCalls(resources, kNoticeWithin);
 }
 
 BufferRefs Retain(const CollectiveArguments& call) {
-  return {RetainBuffer(call.send, call.send_bytes), RetainBuffer(call.receive, call.receive_bytes)};
+  return {device::RetainBuffer(call.send, call.send_bytes),
+          device::RetainBuffer(call.receive, call.receive_bytes)};
 }
 
 BufferRefs Retain(const Transfer& transfer) {
-  return {RetainBuffer(transfer.data, transfer.bytes)};
+  return {device::RetainBuffer(transfer.data, transfer.bytes)};
 }
 
 // The two places where a new task can go.
 template <typename Arguments>
 struct ToStream {
   template <typename T, typename... Args>
-  [[gnu::always_inline]] absl::Status Add(const std::shared_ptr<Fabric>& fabric, bool small,
-                                          Args&&... args) {
-    const auto keep = [&](T& task) { task.Keep(fabric, stream, Retain(arguments)); };
-    return stream.Start<T>(small, keep, *fabric->ledger(), std::forward<Args>(args)...);
+  [[gnu::always_inline]] absl::Status Add(const std::shared_ptr<CommResources>& resources,
+                                          bool small, Args&&... args) {
+    const auto keep = [&](T& task) { task.Keep(resources, stream, Retain(arguments)); };
+    return stream.Start<T>(small, keep, resources->health(), std::forward<Args>(args)...);
   }
 
-  Stream& stream;
+  device::Stream& stream;
   const Arguments& arguments;
 };
 
-struct ToGroup {
+struct ToBatch {
   template <typename T, typename... Args>
-  absl::Status Add(const std::shared_ptr<Fabric>& fabric, bool /*small*/, Args&&... args) {
-    auto made = std::make_unique<T>(*fabric->ledger(), std::forward<Args>(args)...);
-    made->Keep(fabric, stream, buffers);
+  absl::Status Add(const std::shared_ptr<CommResources>& resources, bool /*small*/,
+                   Args&&... args) {
+    auto made = std::make_unique<T>(resources->health(), std::forward<Args>(args)...);
+    made->Keep(resources, stream, buffers);
     task = std::move(made);
     return absl::OkStatus();
   }
 
-  Stream& stream;
+  device::Stream& stream;
   const BufferRefs& buffers;
-  std::unique_ptr<Task> task;
+  std::unique_ptr<device::Task> task;
 };
 
 template <typename Work, typename Sink, typename... Args>
 [[gnu::noinline]] absl::Status AddTraced(Sink& sink, Args&&... args) {
-  return sink.template Add<TracedTask<CallTask<Work>>>(std::forward<Args>(args)...);
+  return sink.template Add<trace::TracedTask<CallTask<Work>>>(std::forward<Args>(args)...);
 }
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_ptr<Node> node,
-                                                                   Membership membership,
-                                                                   Settings settings,
-                                                                   Binding binding) {
-  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<Fabric> fabric,
-                         OpenFabric(std::move(node), std::move(membership), settings, binding));
-  return std::make_shared<Communicator>(std::move(fabric), std::move(settings), std::move(binding));
+absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
+    std::shared_ptr<control::ControlService> service, health::Membership membership,
+    config::CommConfig config, std::shared_ptr<context::Context> context) {
+  HCCLX_ASSIGN_OR_RETURN(
+      std::shared_ptr<CommResources> resources,
+      OpenResources(std::move(service), std::move(membership), config, *context));
+  return std::make_shared<Communicator>(std::move(resources), std::move(config),
+                                        std::move(context));
 }
 
-Communicator::Communicator(std::shared_ptr<Fabric> fabric, Settings settings, Binding binding)
-    : rank_(fabric->ledger()->membership().rank),
-      size_(fabric->ledger()->membership().job_ranks.size()),
-      job_rank_(fabric->ledger()->membership().job_ranks[rank_]),
-      name_(fabric->ledger()->membership().name),
-      settings_(std::move(settings)),
-      binding_(std::move(binding)),
-      queue_from_(binding_.gpu() == nullptr ? kStartAtOnce + 1 : 0),
-      exec_timeout_(settings_.exec_timeout),
-      fabric_(std::move(fabric)) {}
+Communicator::Communicator(std::shared_ptr<CommResources> resources, config::CommConfig config,
+                           std::shared_ptr<context::Context> context)
+    : rank_(resources->health().membership.rank),
+      size_(resources->health().membership.job_ranks.size()),
+      job_rank_(resources->health().membership.job_ranks[rank_]),
+      name_(resources->health().membership.name),
+      config_(std::move(config)),
+      context_(std::move(context)),
+      inline_bytes_(context_->backend().traits.inline_bytes),
+      exec_timeout_(config_.exec_timeout),
+      resources_(std::move(resources)) {}
 
 absl::Status Communicator::Destroyed() const {
   return Error(HCCL_E_PARA, "communicator ", Quoted(name_), " has been destroyed");
@@ -152,7 +138,7 @@ absl::Status Communicator::Destroyed() const {
 
 [[gnu::cold, gnu::noinline]] absl::Status Communicator::Refusal() const {
   if (closing_) return Destroyed();
-  if (!suspended_) return fabric_->ledger()->error();
+  if (!suspended_) return resources_->health().error();
   return Error(HCCL_E_SUSPENDING, "communicator ", Quoted(name_),
                " is suspended; call HcclCommResume first");
 }
@@ -160,10 +146,11 @@ absl::Status Communicator::Destroyed() const {
 template <typename Work, typename Sink, typename... Args>
 [[gnu::always_inline]] inline absl::Status Communicator::SubmitWork(Sink& sink, bool small,
                                                                     Args&&... args) {
-  if (Tracing()) [[unlikely]] {
-    return AddTraced<Work>(sink, fabric_, small, binding_.device(), std::forward<Args>(args)...);
+  if (trace::Tracing()) [[unlikely]] {
+    return AddTraced<Work>(sink, resources_, small, context_->device(),
+                           std::forward<Args>(args)...);
   }
-  return sink.template Add<CallTask<Work>>(fabric_, small, std::forward<Args>(args)...);
+  return sink.template Add<CallTask<Work>>(resources_, small, std::forward<Args>(args)...);
 }
 
 [[gnu::cold, gnu::noinline]] void Communicator::LogEntry(const Call& call,
@@ -174,100 +161,100 @@ template <typename Work, typename Sink, typename... Args>
 
 template <typename Sink>
 absl::Status Communicator::Submit(const CollectiveArguments& arguments,
-                                  std::unique_ptr<Baggage>& baggage, Sink&& sink) {
-  const Shape shape = kShapes[static_cast<size_t>(arguments.operation)];
-  const uint64_t bytes = arguments.count * SizeOf(arguments.type) * (shape.per_rank ? size_ : 1);
+                                  std::unique_ptr<CallBuffers>& call_buffers, Sink&& sink) {
+  const OperationTraits& traits = TraitsOf(arguments.operation);
+  const bool per_rank = traits.Has(kInputBlocks | kOutputBlocks) && !traits.Has(kUneven);
+  const uint64_t bytes = arguments.count * SizeOf(arguments.type) * (per_rank ? size_ : 1);
   Rounding rounding = Rounding::kNone;
-  Determinism determinism = Determinism::kOff;
+  config::Determinism determinism = config::Determinism::kOff;
   if (arguments.kernel != nullptr) {
     if (IsFloat(arguments.type))
       rounding = IsHalfPrecision(arguments.type) ? Rounding::kHalf : Rounding::kFloat;
-    determinism =
-        settings_.determinism.value_or(process_determinism.load(std::memory_order_relaxed));
+    determinism = config_.EffectiveDeterminism();
   }
   if (!ready()) [[unlikely]] {
     return Refusal();
   }
-  Track& track =
-      arguments.operation == Operation::kBarrier ? fabric_->barriers() : fabric_->collectives();
-  const Algorithm algorithm = track.planner.Choose(shape.collective, bytes, rounding, determinism);
-  const Route route = {
-      &track.planner.PlanOf(shape.collective, algorithm, shape.rooted ? arguments.root : 0), rank_,
-      algorithm};
-  last_choice_ = {shape.collective, algorithm};
-  if (settings_.entry_log) [[unlikely]] {
+  CollectiveQueue& queue = arguments.operation == Operation::kBarrier ? resources_->barriers()
+                                                                      : resources_->collectives();
+  const Algorithm algorithm = queue.planner.Choose(traits.collective, bytes, rounding, determinism);
+  const SelectedPlan selected = {
+      &queue.planner.PlanOf(traits.collective, algorithm, traits.Has(kRooted) ? arguments.root : 0),
+      rank_, algorithm};
+  last_choice_ = {traits.collective, algorithm};
+  if (config_.entry_log) [[unlikely]] {
     Call call = {SignatureOf(arguments, algorithm)};
-    call.signature.sequence = fabric_->ledger()->next_sequence();
-    LogEntry(call, NameOf(shape.collective, algorithm));
+    call.signature.sequence = resources_->health().history.next_sequence();
+    LogEntry(call, NameOf(traits.collective, algorithm));
   }
-  return SubmitWork<CollectiveWork>(sink, bytes < queue_from_ && !baggage, track, arguments, route,
-                                    baggage);
+  return SubmitWork<CollectiveWork>(sink, bytes < inline_bytes_ && !call_buffers, queue, arguments,
+                                    selected, call_buffers);
 }
 
 template <typename Sink>
 absl::Status Communicator::Submit(const Transfer& transfer, Sink&& sink) {
   if (!ready()) return Refusal();
-  if (settings_.entry_log) LogEntry(transfer.call, "");
-  return SubmitWork<MessageWork>(sink, transfer.bytes < queue_from_,
-                                 fabric_->MailboxOf(transfer.call.peer), transfer);
+  if (config_.entry_log) LogEntry(transfer.call, "");
+  return SubmitWork<MessageWork>(sink, transfer.bytes < inline_bytes_,
+                                 resources_->P2pQueueOf(transfer.call.peer), transfer);
 }
 
 [[gnu::flatten]] absl::Status Communicator::Issue(const CollectiveArguments& arguments,
-                                                  std::unique_ptr<Baggage>& baggage, Stream& stream,
-                                                  Group* group) {
+                                                  std::unique_ptr<CallBuffers>& call_buffers,
+                                                  device::Stream& stream, CallBatch* batch) {
   const std::lock_guard lock(lock_);
-  if (group != nullptr) [[unlikely]] {
-    return Defer(arguments, baggage, stream, *group);
+  if (batch != nullptr) [[unlikely]] {
+    return Defer(arguments, call_buffers, stream, *batch);
   }
-  return Submit(arguments, baggage, ToStream<CollectiveArguments>{stream, arguments});
+  return Submit(arguments, call_buffers, ToStream<CollectiveArguments>{stream, arguments});
 }
 
-[[gnu::flatten]] absl::Status Communicator::Issue(const Transfer& transfer, Stream& stream,
-                                                  Group* group) {
+[[gnu::flatten]] absl::Status Communicator::Issue(const Transfer& transfer, device::Stream& stream,
+                                                  CallBatch* batch) {
   const std::lock_guard lock(lock_);
-  if (group != nullptr) return Defer(transfer, stream, *group);
+  if (batch != nullptr) return Defer(transfer, stream, *batch);
   if (transfer.call.peer != rank_) return Submit(transfer, ToStream<Transfer>{stream, transfer});
   return Error(HCCL_E_NOT_SUPPORT, "rank ", rank_, " is its own peer; that works only within ",
                "HcclBatchSendRecv or a group, beside the matching call");
 }
 
 [[gnu::noinline]] absl::Status Communicator::Defer(const CollectiveArguments& arguments,
-                                                   std::unique_ptr<Baggage>& baggage,
-                                                   Stream& stream, Group& group) {
+                                                   std::unique_ptr<CallBuffers>& call_buffers,
+                                                   device::Stream& stream, CallBatch& batch) {
   if (!ready()) return Refusal();
-  group.Add(&stream, &lock_,
+  batch.Add(&stream, &lock_,
             [self = shared_from_this(), arguments, &stream, buffers = Retain(arguments),
-             kept = std::make_shared<std::unique_ptr<Baggage>>(
-                 std::move(baggage))]() -> absl::StatusOr<std::unique_ptr<Task>> {
-              ToGroup sink = {stream, buffers};
+             kept = std::make_shared<std::unique_ptr<CallBuffers>>(
+                 std::move(call_buffers))]() -> absl::StatusOr<std::unique_ptr<device::Task>> {
+              ToBatch sink = {stream, buffers};
               HCCLX_RETURN_IF_ERROR(self->Submit(arguments, *kept, sink));
               return std::move(sink.task);
             });
   return absl::OkStatus();
 }
 
-[[gnu::noinline]] absl::Status Communicator::Defer(const Transfer& transfer, Stream& stream,
-                                                   Group& group) {
+[[gnu::noinline]] absl::Status Communicator::Defer(const Transfer& transfer, device::Stream& stream,
+                                                   CallBatch& batch) {
   if (!ready()) return Refusal();
   if (transfer.call.peer == rank_) {
-    group.AddOwnMessage(stream, this, transfer.call, transfer.data);
+    batch.AddOwnMessage(stream, this, transfer.call, transfer.data);
     return absl::OkStatus();
   }
-  group.Add(&stream, &lock_,
+  batch.Add(&stream, &lock_,
             [self = shared_from_this(), transfer, &stream,
-             buffers = Retain(transfer)]() -> absl::StatusOr<std::unique_ptr<Task>> {
-              ToGroup sink = {stream, buffers};
+             buffers = Retain(transfer)]() -> absl::StatusOr<std::unique_ptr<device::Task>> {
+              ToBatch sink = {stream, buffers};
               HCCLX_RETURN_IF_ERROR(self->Submit(transfer, sink));
               return std::move(sink.task);
             });
   return absl::OkStatus();
 }
 
-void Communicator::Skip(Operation operation, Group* group) {
-  if (group != nullptr) {
-    return group->Add(nullptr, &lock_, [self = shared_from_this(), operation] {
+void Communicator::Skip(Operation operation, CallBatch* batch) {
+  if (batch != nullptr) {
+    return batch->Add(nullptr, &lock_, [self = shared_from_this(), operation] {
       self->TakeNumber(operation);
-      return std::unique_ptr<Task>();
+      return std::unique_ptr<device::Task>();
     });
   }
   const std::lock_guard lock(lock_);
@@ -276,10 +263,10 @@ void Communicator::Skip(Operation operation, Group* group) {
 
 void Communicator::TakeNumber(Operation operation) {
   if (!ready()) return;
-  Ledger& ledger = *fabric_->ledger();
+  health::CommHealth& health = resources_->health();
   Call call = {{.operation = static_cast<uint8_t>(operation)}};
-  ledger.Number(call.signature, call.label);
-  ledger.Issued(call);
+  health.history.Number(call.signature, call.label);
+  health.history.Add(call);
 }
 
 absl::StatusOr<int32_t> Communicator::Probe(uint32_t tag) {
@@ -288,9 +275,9 @@ absl::StatusOr<int32_t> Communicator::Probe(uint32_t tag) {
   // Starting after the last find keeps one busy sender from starving the rest.
   for (uint32_t tried = 0; tried < size_; ++tried) {
     const uint32_t peer = next_probed_++ % size_;
-    if (peer != rank_ && fabric_->MailboxOf(peer).Probe(tag)) return peer;
+    if (peer != rank_ && resources_->P2pQueueOf(peer).Probe(tag)) return peer;
   }
-  HCCLX_RETURN_IF_ERROR(fabric_->ledger()->error());
+  HCCLX_RETURN_IF_ERROR(resources_->health().error());
   return -1;
 }
 
@@ -299,22 +286,40 @@ const char* Communicator::last_algorithm() const {
   return last_choice_ ? NameOf(last_choice_->first, last_choice_->second) : "none";
 }
 
-absl::StatusOr<std::shared_ptr<Ledger>> Communicator::ledger() {
+absl::StatusOr<CommControl> Communicator::Control() {
   const std::lock_guard lock(lock_);
-  if (!fabric_) return Destroyed();
-  return fabric_->ledger();
+  if (!resources_) return Destroyed();
+  return resources_->control();
+}
+
+absl::Status Communicator::GetAsyncError(absl::Status& diagnosis) {
+  HCCLX_ASSIGN_OR_RETURN(const CommControl control, Control());
+  diagnosis = control.health->error();
+  return absl::OkStatus();
+}
+
+absl::Status Communicator::Abort() {
+  HCCLX_ASSIGN_OR_RETURN(const CommControl control, Control());
+  control.health->Fail(Error(HCCL_E_RUNTIME, "the communicator was aborted"));
+  return absl::OkStatus();
+}
+
+absl::Status Communicator::HostBarrier(std::optional<Duration> timeout) {
+  HCCLX_ASSIGN_OR_RETURN(const CommControl control, Control());
+  const std::lock_guard lock(barrier_mutex_);
+  return control.service->HostBarrier(control.health, timeout.value_or(exec_timeout_));
 }
 
 absl::StatusOr<uint64_t> Communicator::PayloadSentOver(absl::string_view transport) {
   const std::lock_guard lock(lock_);
-  if (!fabric_) return Destroyed();
-  return fabric_->PayloadSentOver(transport);
+  if (!resources_) return Destroyed();
+  return resources_->PayloadSentOver(transport);
 }
 
 absl::StatusOr<std::vector<uint32_t>> Communicator::Servers() {
   const std::lock_guard lock(lock_);
-  if (!fabric_) return Destroyed();
-  const Topology& topology = fabric_->collectives().planner.topology();
+  if (!resources_) return Destroyed();
+  const schedule::Topology& topology = resources_->collectives().planner.topology();
   std::vector<uint32_t> servers(size_);
   for (uint32_t rank = 0; rank < size_; ++rank) servers[rank] = topology.server_of(rank);
   return servers;
@@ -322,12 +327,12 @@ absl::StatusOr<std::vector<uint32_t>> Communicator::Servers() {
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Split(std::span<const uint32_t> ranks,
                                                                   uint64_t id,
-                                                                  const Options& options) {
+                                                                  config::CommConfig config) {
   if (is_split_) {
     return Error(HCCL_E_PARA, Quoted(name_), " is itself a sub-communicator; split its parent");
   }
-  HCCLX_ASSIGN_OR_RETURN(const std::shared_ptr<Ledger> parent, ledger());
-  Membership membership = {.name = options.name};
+  HCCLX_ASSIGN_OR_RETURN(const CommControl parent, Control());
+  health::Membership membership = {.name = config.name};
   std::set<uint32_t> seen;
   for (const uint32_t rank : ranks) {
     if (rank >= size_ || !seen.insert(rank).second) {
@@ -335,47 +340,51 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Split(std::span<cons
                    "; it must list different ranks below ", size_);
     }
     if (rank == rank_) membership.rank = membership.job_ranks.size();
-    membership.job_ranks.push_back(parent->membership().job_ranks[rank]);
+    membership.job_ranks.push_back(parent.health->membership.job_ranks[rank]);
   }
   // Counting keeps the links of a sub-communicator apart from those of its earlier namesakes.
-  const uint64_t key = Mix(Mix(parent->membership().id, id), ranks);
+  const uint64_t key = Mix(Mix(parent.health->membership.id, id), ranks);
   {
     const std::lock_guard lock(lock_);
     membership.id = Mix(key, splits_[key]++);
   }
-  HCCLX_ASSIGN_OR_RETURN(auto child,
-                         Create(parent->node(), std::move(membership), options.settings, binding_));
+  HCCLX_ASSIGN_OR_RETURN(
+      auto child, Create(parent.service, std::move(membership), std::move(config), context_));
   child->is_split_ = true;
   return child;
 }
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Shrink(Duration timeout) {
-  HCCLX_ASSIGN_OR_RETURN(const std::shared_ptr<Ledger> old, ledger());
-  HCCLX_ASSIGN_OR_RETURN(Membership survivors, old->Shrink(timeout));
-  HCCLX_ASSIGN_OR_RETURN(auto shrunk,
-                         Create(old->node(), std::move(survivors), settings_, binding_));
+  HCCLX_ASSIGN_OR_RETURN(const CommControl old, Control());
+  const std::lock_guard lock(shrink_mutex_);
+  if (shrunk_) {
+    return Error(HCCL_E_PARA, "communicator ", Quoted(name_),
+                 " has been shrunk already; shrink the one that replaced it");
+  }
+  HCCLX_ASSIGN_OR_RETURN(health::Membership survivors, old.service->Shrink(old.health, timeout));
+  shrunk_ = true;
+  HCCLX_ASSIGN_OR_RETURN(auto shrunk, Create(old.service, std::move(survivors), config_, context_));
   HCCLX_RETURN_IF_ERROR(shrunk->SetExecTimeout(exec_timeout_));
   return shrunk;
 }
 
 absl::Status Communicator::SetExecTimeout(Duration timeout) {
-  HCCLX_ASSIGN_OR_RETURN(const std::shared_ptr<Ledger> current, ledger());
-  exec_timeout_ = timeout;
-  current->SetExecTimeout(timeout);
+  HCCLX_ASSIGN_OR_RETURN(const CommControl control, Control());
+  exec_timeout_ = control.health->exec_timeout = timeout;
   return absl::OkStatus();
 }
 
 // A rank cannot know yet whether another has failed, so all start afresh in any case.
 absl::Status Communicator::Resume() {
-  HCCLX_ASSIGN_OR_RETURN(const std::shared_ptr<Ledger> old, ledger());
-  Membership membership = old->membership();
+  HCCLX_ASSIGN_OR_RETURN(const CommControl old, Control());
+  health::Membership membership = old.health->membership;
   membership.id = Mix(membership.id, 0);
-  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<Fabric> fabric,
-                         OpenFabric(old->node(), std::move(membership), settings_, binding_));
-  fabric->ledger()->SetExecTimeout(exec_timeout_);
-  if (const std::lock_guard lock(lock_); !closing_) fabric_.swap(fabric);
-  AwaitCalls(fabric, kDrainPatience);
-  Retire(fabric);
+  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
+                         OpenResources(old.service, std::move(membership), config_, *context_));
+  resources->health().exec_timeout = exec_timeout_.load();
+  if (const std::lock_guard lock(lock_); !closing_) resources_.swap(resources);
+  AwaitCalls(resources, health::kDrainPatience);
+  Retire(resources);
   suspended_ = false;
   return absl::OkStatus();
 }
@@ -384,26 +393,27 @@ absl::Status Communicator::Close() {
   std::unique_lock lock(lock_);
   closing_ = true;
   lock.unlock();
-  std::shared_ptr<Ledger> ledger = fabric_->ledger();
-  const bool failure_is_known = ledger->failed_here();
-  ledger->BeginClosing();
-  AwaitCalls(fabric_, kDrainPatience);
-  fabric_->DropUnmatchedReceives();
+  health::CommHealth& health = resources_->health();
+  const bool failure_is_known = health.failed_here();
+  health.closing = true;
+  AwaitCalls(resources_, health::kDrainPatience);
+  resources_->DropUnmatchedReceives();
   // A running call times out by itself first, with a better diagnosis.
   const Duration timeout = exec_timeout_;
-  AwaitCalls(fabric_, timeout == kForever ? kForever : timeout + kDrainPatience);
+  AwaitCalls(resources_, timeout == kForever ? kForever : timeout + health::kDrainPatience);
 
   lock.lock();
-  std::shared_ptr<Fabric> fabric = std::move(fabric_);
+  std::shared_ptr<CommResources> resources = std::move(resources_);
   lock.unlock();
-  Retire(fabric);
+  Retire(resources);
   absl::Status status;
   if (!failure_is_known)
-    status = ledger->failed_here() ? ledger->error() : ledger->CompareLastCalls();
-  ledger.reset();
-  fabric.reset();
-  if (binding_.gpu() != nullptr) CollectGpuMemory(kPeersCloseWithin);
+    status = health.failed_here()
+                 ? health.error()
+                 : resources->control().service->CompareLastCalls(resources->control().health);
+  resources.reset();
+  context_->backend().ReleaseFreed(kPeersCloseWithin);
   return status;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::comm

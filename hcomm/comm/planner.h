@@ -7,32 +7,32 @@
 #include <memory>
 #include <vector>
 
-#include "base/settings.h"
+#include "hcomm/config/settings.h"
 #include "hcomm/executor/plan.h"
 #include "hcomm/schedule/selector.h"
 
-namespace hcclx {
+namespace hcclx::comm {
 
 // How the order of a call's reduction shows in its result.
 enum class Rounding : uint8_t { kNone, kFloat, kHalf };
 
 class Planner {
  public:
-  struct Site {
-    Topology topology;
-    Machine machine;
-    AlgoChoice forced;
+  struct Input {
+    schedule::Topology topology;
+    schedule::Machine machine;
+    config::AlgoChoice forced;
     uint32_t rank;
     size_t slot_bytes;
-    std::function<Link*(uint32_t peer)> link_to;
+    std::function<transport::Link*(uint32_t peer)> link_to;
   };
 
-  explicit Planner(Site site) : site_(std::move(site)) {}
+  explicit Planner(Input input) : input_(std::move(input)) {}
 
-  const Topology& topology() const { return site_.topology; }
+  const schedule::Topology& topology() const { return input_.topology; }
 
   Algorithm Choose(Collective collective, uint64_t bytes, Rounding rounding,
-                   Determinism determinism) {
+                   config::Determinism determinism) {
     std::vector<uint8_t>& choices =
         choices_[Index(collective)][Index(rounding)][Index(determinism)];
     const size_t size_class = SizeClassOf(bytes);
@@ -43,7 +43,7 @@ class Planner {
   }
 
   // Lives as long as the planner.
-  Plan& PlanOf(Collective collective, Algorithm algorithm, uint32_t root) {
+  executor::Plan& PlanOf(Collective collective, Algorithm algorithm, uint32_t root) {
     const auto& by_root = plans_[Index(collective)][Index(algorithm)];
     if (root < by_root.size() && by_root[root]) [[likely]] {
       return *by_root[root];
@@ -66,17 +66,18 @@ class Planner {
   }
 
   Algorithm Decide(Collective collective, size_t size_class, Rounding rounding,
-                   Determinism determinism);
-  Plan& Build(Collective collective, Algorithm algorithm, uint32_t root);
+                   config::Determinism determinism);
+  executor::Plan& Build(Collective collective, Algorithm algorithm, uint32_t root);
 
   static constexpr size_t kCollectives = static_cast<size_t>(Collective::kAllToAll) + 1;
   static constexpr size_t kAlgorithms = static_cast<size_t>(Algorithm::kDoubling) + 1;
   static constexpr size_t kRoundings = static_cast<size_t>(Rounding::kHalf) + 1;
-  static constexpr size_t kDeterminisms = static_cast<size_t>(Determinism::kStrict) + 1;
+  static constexpr size_t kDeterminisms = static_cast<size_t>(config::Determinism::kStrict) + 1;
 
-  const Site site_;
+  const Input input_;
   std::vector<uint8_t> choices_[kCollectives][kRoundings][kDeterminisms];  // By size class.
-  std::array<std::array<std::vector<std::unique_ptr<Plan>>, kAlgorithms>, kCollectives> plans_;
+  std::array<std::array<std::vector<std::unique_ptr<executor::Plan>>, kAlgorithms>, kCollectives>
+      plans_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::comm

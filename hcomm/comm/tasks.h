@@ -4,97 +4,99 @@
 #include <memory>
 #include <utility>
 
+#include "device/memory/allocations.h"
 #include "hcomm/comm/buffers.h"
-#include "hcomm/comm/fabric.h"
-#include "transport/device/allocations.h"
+#include "hcomm/comm/comm_resources.h"
+#include "hcomm/health/stall_timer.h"
 
-namespace hcclx {
+namespace hcclx::comm {
 
 // A call's input and output.
-using BufferRefs = std::array<BufferRef, 2>;
+using BufferRefs = std::array<device::BufferRef, 2>;
 
 class CollectiveWork {
  public:
   // Takes the call's turn and sequence number.
-  CollectiveWork(Ledger& ledger, Track& track, const CollectiveArguments& arguments,
-                 const Route& route, std::unique_ptr<Baggage>& baggage)
-      : track_(track),
-        job_(LayOut(arguments, route, baggage)),
-        ticket_(track.tickets++),
-        baggage_(std::move(baggage)),
+  CollectiveWork(health::CommHealth& health, CollectiveQueue& queue,
+                 const CollectiveArguments& arguments, const SelectedPlan& selected,
+                 std::unique_ptr<CallBuffers>& call_buffers)
+      : queue_(queue),
+        bound_(LayOut(arguments, selected, call_buffers)),
+        ticket_(queue.tickets++),
+        call_buffers_(std::move(call_buffers)),
         label_(arguments.label) {
-    ledger.Number(job_.signature, label_);
-    ledger.Issued(call());
+    health.history.Number(bound_.signature, label_);
+    health.history.Add(call());
   }
 
-  Call call() const { return {.signature = job_.signature, .label = label_}; }
+  Call call() const { return {.signature = bound_.signature, .label = label_}; }
 
   bool IsNext() const { return true; }
 
-  Progress Run(absl::Status& /*error*/) {
+  device::Progress Run(absl::Status& /*error*/) {
     if (!started_) {
-      if (track_.turn.load(std::memory_order_acquire) != ticket_) return Progress::kBlocked;
-      if (baggage_ && !baggage_->CopyInput(track_.executor.gpu())) return Progress::kBlocked;
-      if (!track_.executor.Start(job_)) return Progress::kBlocked;
+      if (queue_.turn.load(std::memory_order_acquire) != ticket_) return device::Progress::kBlocked;
       started_ = true;
+      if (!queue_.executor.Start(bound_)) return device::Progress::kBlocked;
+      if (call_buffers_ && !call_buffers_->CopyInput(queue_.executor.io()))
+        return device::Progress::kBlocked;
     }
-    return track_.executor.Run();
+    return queue_.executor.Run();
   }
 
-  const Obstacle& obstacle() const {
-    static constexpr Obstacle kQueued;
-    return started_ ? track_.executor.obstacle() : kQueued;
+  const WaitReason& wait_reason() const {
+    return started_ ? queue_.executor.io().reason() : queue_.queued;
   }
 
   void Keep() {}
-  void Finish() { track_.turn.store(ticket_ + 1, std::memory_order_release); }
+  void Finish() { queue_.turn.store(ticket_ + 1, std::memory_order_release); }
 
   // The turn is never passed on, so no later call touches the links.
   void Abandon() {
-    if (started_) track_.executor.Abandon();
+    if (started_) queue_.executor.Abandon();
   }
 
  private:
-  Track& track_;
-  Job job_;
+  CollectiveQueue& queue_;
+  executor::BoundCall bound_;
   const uint64_t ticket_;
-  const std::unique_ptr<Baggage> baggage_;
+  const std::unique_ptr<CallBuffers> call_buffers_;
   const uint32_t label_;
   bool started_ = false;
 };
 
 class MessageWork {
  public:
-  MessageWork(Ledger& ledger, Mailbox& mailbox, const Transfer& transfer)
-      : mailbox_(mailbox), transfer_(transfer) {
-    mailbox.Ready(transfer_);
-    ledger.Issued(call());
+  MessageWork(health::CommHealth& health, P2pQueue& queue, const Transfer& transfer)
+      : queue_(queue), transfer_(queue.NewRequest(transfer)) {
+    health.history.Add(call());
   }
 
   const Call& call() const { return transfer_.call; }
-  bool IsNext() const { return mailbox_.IsNext(transfer_); }
-  Progress Run(absl::Status& error) { return mailbox_.Advance(transfer_, error); }
-  const Obstacle& obstacle() const { return transfer_.obstacle; }
-  void Keep() { mailbox_.Admit(transfer_); }
+  bool IsNext() const { return queue_.IsNext(transfer_); }
+  device::Progress Run(absl::Status& error) { return queue_.Advance(transfer_, error); }
+  const WaitReason& wait_reason() const { return transfer_.io.reason(); }
+  void Keep() { queue_.Admit(transfer_); }
   void Finish() {}
-  void Abandon() { mailbox_.Abandon(); }
+  void Abandon() { queue_.Abandon(); }
 
  private:
-  Mailbox& mailbox_;
-  Transit transfer_;
+  P2pQueue& queue_;
+  P2pRequest transfer_;
 };
 
-// Runs either kind of work under the eye of the ledger.
+// Runs either kind of work and reports on it to the CommHealth.
 template <typename Work>
-class CallTask final : public CommTask {
+class CallTask final : public health::CommTask {
  public:
   template <typename... Args>
-  explicit CallTask(Ledger& ledger, Args&&... args)
-      : ledger_(ledger), work_(ledger, std::forward<Args>(args)...) {}
+  explicit CallTask(health::CommHealth& health, Args&&... args)
+      : health_(health), work_(health, std::forward<Args>(args)...) {}
 
   // Needed once the task outlives the operator call.
-  void Keep(const std::shared_ptr<Fabric>& fabric, Stream& stream, BufferRefs buffers) {
-    fabric_ = fabric;
+  void Keep(const std::shared_ptr<CommResources>& resources, device::Stream& stream,
+            BufferRefs buffers) {
+    resources_ = resources;
     stream_ = &stream;
     buffers_ = std::move(buffers);
     work_.Keep();
@@ -105,25 +107,25 @@ class CallTask final : public CommTask {
     if (!ended_) Dropped();
   }
 
-  Progress Poll(absl::Status& error) override {
-    if (ledger_.troubled()) [[unlikely]] {
-      const absl::StatusOr<bool> may_run = ledger_.MayRun(work_.call());
+  device::Progress Poll(absl::Status& error) override {
+    if (health_.needs_check()) [[unlikely]] {
+      const absl::StatusOr<bool> may_run = health_.MayRun(work_.call());
       error = may_run.status();
       if (!error.ok()) return GiveUp();
-      if (!*may_run) return Progress::kBlocked;
+      if (!*may_run) return device::Progress::kBlocked;
     }
-    const Progress progress = work_.Run(error);
-    if (progress == Progress::kDone) {
+    const device::Progress progress = work_.Run(error);
+    if (progress == device::Progress::kDone) {
       ended_ = true;
-      vigil_.Advanced();
-      ledger_.Completed(work_.call());
+      stall_timer_.Advanced();
+      health_.history.Complete(work_.call());
       work_.Finish();
-    } else if (progress == Progress::kAdvanced) {
-      vigil_.Advanced();
-    } else if (absl::Status verdict =
-                   vigil_.Blocked(ledger_, work_.call(), work_.obstacle(), stream_);
-               !verdict.ok()) [[unlikely]] {
-      error = std::move(verdict);
+    } else if (progress == device::Progress::kAdvanced) {
+      stall_timer_.Advanced();
+    } else if (absl::Status diagnosis =
+                   stall_timer_.Blocked(health_, work_.call(), work_.wait_reason(), stream_);
+               !diagnosis.ok()) [[unlikely]] {
+      error = std::move(diagnosis);
       return GiveUp();
     }
     return progress;
@@ -131,35 +133,35 @@ class CallTask final : public CommTask {
 
   std::optional<QueuedCall> AsQueued() const override {
     if (!work_.IsNext()) return std::nullopt;
-    return QueuedCall{ledger_.membership().id, ledger_.membership().rank, work_.call()};
+    return QueuedCall{health_.membership.id, health_.membership.rank, work_.call()};
   }
 
   Call call() const { return work_.call(); }
-  const Obstacle& obstacle() const { return work_.obstacle(); }
+  const WaitReason& wait_reason() const { return work_.wait_reason(); }
 
  private:
   [[gnu::cold, gnu::noinline]] void Dropped() {
     const absl::Status cause = stream_ == nullptr ? absl::OkStatus() : stream_->PeekError();
-    ledger_.Fail(Error(HCCL_E_RUNTIME, Describe(work_.call()),
+    health_.Fail(Error(HCCL_E_RUNTIME, Describe(work_.call()),
                        " was dropped, because its stream failed or was destroyed",
                        cause.ok() ? "" : ": ", cause.message()));
     GiveUp();
   }
 
-  [[gnu::cold, gnu::noinline]] Progress GiveUp() {
+  [[gnu::cold, gnu::noinline]] device::Progress GiveUp() {
     ended_ = true;
     work_.Abandon();
-    vigil_.Advanced();
-    return Progress::kDone;
+    stall_timer_.Advanced();
+    return device::Progress::kDone;
   }
 
-  Ledger& ledger_;
-  std::shared_ptr<Fabric> fabric_;
-  Stream* stream_ = nullptr;
+  health::CommHealth& health_;
+  std::shared_ptr<CommResources> resources_;
+  device::Stream* stream_ = nullptr;
   BufferRefs buffers_;
-  Vigil vigil_;
+  health::StallTimer stall_timer_;
   Work work_;
   bool ended_ = false;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::comm

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace hcclx {
+namespace hcclx::context {
 
 absl::Status ContextManager::Initialize(const std::function<absl::Status()>& acquire,
                                         std::function<absl::Status()> release) {
@@ -11,8 +11,8 @@ absl::Status ContextManager::Initialize(const std::function<absl::Status()>& acq
     ++held_->count;
     return absl::OkStatus();
   }
-  HCCLX_ASSIGN_OR_RETURN(Binding binding, Binding::OfThisThread());
-  auto held = std::make_unique<Held>(std::move(binding), std::move(release));
+  HCCLX_ASSIGN_OR_RETURN(const auto context, CurrentContext());
+  auto held = std::make_unique<Held>(context, std::move(release));
   HCCLX_RETURN_IF_ERROR(acquire());
   held_ = std::move(held);
   return absl::OkStatus();
@@ -31,8 +31,8 @@ absl::Status ContextManager::FinalizeAll() {
 
 absl::Status ContextManager::Release() {
   const std::unique_ptr<Held> held = std::move(held_);
-  const absl::StatusOr<ScopedBinding> bound = ScopedBinding::Enter(held->binding);
-  return bound.ok() ? held->release() : bound.status();
+  const ScopedBinding bound(held->context);
+  return held->release();
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::context

@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "base/status.h"
-#include "hcomm/context/binding.h"
+#include "hcomm/context/context.h"
 
-namespace hcclx {
+namespace hcclx::context {
 
 // The functions run under the manager's lock, so they must not call it.
 class ContextManager {
@@ -27,10 +27,10 @@ class ContextManager {
 
  private:
   struct Held {
-    Held(Binding binding, std::function<absl::Status()> release)
-        : binding(std::move(binding)), pin(this->binding.context()), release(std::move(release)) {}
+    Held(const std::shared_ptr<Context>& context, std::function<absl::Status()> release)
+        : context(context), pin(context), release(std::move(release)) {}
 
-    Binding binding;
+    std::shared_ptr<Context> context;
     ContextPin pin;
     std::function<absl::Status()> release;
     uint64_t count = 1;
@@ -42,4 +42,4 @@ class ContextManager {
   std::unique_ptr<Held> held_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::context

@@ -1,188 +1,160 @@
 #include "hcomm/executor/executor.h"
 
-namespace hcclx {
-
-void RecallLoans(Link& link, Deadline deadline) {
-  for (Backoff backoff; !link.Abort(); backoff.Pause()) {
-    if (Clock::now() >= deadline && link.DetachPeer()) return;
-  }
-}
+namespace hcclx::executor {
 
 bool Executor::MakeRoom() {
-  const Plan& plan = *job_->plan;
+  const Plan& plan = *bound_->plan;
   if (sources_.size() < plan.most_operands) {
     messages_.resize(plan.most_operands);
     sources_.resize(plan.most_operands);
     destinations_.resize(plan.most_operands);
     replied_.resize(plan.most_operands);
   }
-  const size_t bytes = plan.scratch_slots * std::min(plan.tile_bytes, job_->longest_chunk);
-  if (gpu_ != nullptr) return gpu_->Fit(gpu_scratch_, bytes);
-  if (scratch_.size() < bytes) scratch_ = std::vector<std::byte>(bytes);
-  return true;
+  const size_t bytes = plan.scratch_slots * std::min(plan.tile_bytes, bound_->longest_chunk);
+  return io_.Check(scratch_.Fit(io_.device(), bytes, device::MemorySpace::kScratch)) == Kind::kNone;
 }
 
-// The smallest allreduces and barriers are one whole tile that lends nothing, so they can skip the
-// arithmetic of tiles and the care of loans. If this cannot finish, RunTile goes on from `action_`.
-[[gnu::flatten]] bool Executor::Exchange() {
-  const Job& job = *job_;
-  const size_t bytes = job.longest_chunk;
+// The smallest allreduces and barriers are one whole tile without zero-copy, so they can skip the
+// arithmetic of tiles and the checks of peer access. If this cannot finish, RunTile goes on from
+// `action_`.
+[[gnu::flatten]] bool Executor::RunSmallAllReduce() {
+  const BoundCall& bound = *bound_;
+  const size_t bytes = bound.longest_chunk;
   for (; action_->kind == Plan::Kind::kSend; ++action_) {
-    if (!action_->destinations[0].link->Send(signature_, {job.input.base, bytes}, {})) return false;
+    if (!action_->destinations[0].link->Send(signature_, {bound.input.base, bytes}, {}))
+      return false;
   }
   const std::byte** source = sources_.data();
-  for (const Place& place : action_->sources) {
-    if (place.link == nullptr) {
-      *source++ = job.input.base;
+  for (const BoundOperand& operand : action_->sources) {
+    if (operand.link == nullptr) {
+      *source++ = bound.input.base;
       continue;
     }
-    const Message* message = Await(place, bytes, nullptr);
-    if (message == nullptr || message->on_loan) return false;
+    const transport::Message* message = Await(operand, bytes);
+    if (message == nullptr || message->zero_copy) return false;
     *source++ = message->data;
   }
   if (bytes > 0) {
-    job.kernel({sources_.data(), source}, {&job.output.base, 1}, bytes >> job.element_shift,
-               Stores::kCached);
+    bound.kernel({sources_.data(), source}, {&bound.output.base, 1}, bytes >> bound.element_shift,
+                 StorePolicy::kCached);
   }
-  for (const Place& place : action_->sources) {
-    if (place.link != nullptr) place.link->Release(/*replied=*/false);
+  for (const BoundOperand& operand : action_->sources) {
+    if (operand.link != nullptr) operand.link->Release(/*replied=*/false);
   }
   return true;
 }
 
-[[gnu::flatten]] Progress Executor::RunTile() {
-  Plan& plan = *job_->plan;
-  if (obstacle_.final() || (!plan.open && !OpenLinks())) [[unlikely]]
-    return Progress::kBlocked;
+[[gnu::flatten]] device::Progress Executor::RunTile() {
+  Plan& plan = *bound_->plan;
+  if (io_.reason().final() || (!plan.open && !OpenLinks())) [[unlikely]]
+    return device::Progress::kBlocked;
   const Action* const first = action_;
   const Action* const end = plan.actions.data() + plan.actions.size();
   while (action_ != end && Perform(*action_)) ++action_;
   if (action_ == end) {
-    if (job_->longest_chunk - tile_offset_ > plan.tile_bytes) {
+    if (bound_->longest_chunk - tile_offset_ > plan.tile_bytes) {
       tile_offset_ += plan.tile_bytes;
       action_ = plan.actions.data();
-      return Progress::kAdvanced;
+      return device::Progress::kAdvanced;
     }
-    if (Settle()) return Progress::kDone;
+    if (FlushLinks()) return device::Progress::kDone;
   }
-  if (job_->longest_chunk >= kSmallestSenderCopy) {
-    for (const Place& peer : plan.peers) peer.link->Settle(0);
+  if (bound_->longest_chunk >= kSmallestSenderCopy) {
+    for (const BoundOperand& peer : plan.peers) peer.link->Progress();
   } else {
-    for (Link* link : plan.queueing) link->Settle(0);
+    for (transport::Link* link : plan.polled_links) link->Progress();
   }
-  return action_ == first ? Progress::kBlocked : Progress::kAdvanced;
+  return action_ == first ? device::Progress::kBlocked : device::Progress::kAdvanced;
 }
 
 // All links connect at once, so no rank's set-up waits for a third rank.
 [[gnu::noinline]] bool Executor::OpenLinks() {
-  Plan& plan = *job_->plan;
-  const Place* late = nullptr;
-  for (const Place& peer : plan.peers) {
+  Plan& plan = *bound_->plan;
+  const BoundOperand* late = nullptr;
+  for (const BoundOperand& peer : plan.peers) {
     if (!peer.link->Open() && (late == nullptr || !peer.link->failure().ok())) late = &peer;
   }
   plan.open = late == nullptr;
-  return plan.open || Stop(Obstacle::Kind::kConnecting, *late);
+  return plan.open || Stop(Kind::kConnecting, *late);
 }
 
-bool Executor::Settle() {
-  for (const Place& peer : job_->plan->peers) {
-    for (const uint64_t mark = peer.link->Mark(); !peer.link->Settle(mark); --spins_) {
-      if (spins_ == 0) return Stop(Obstacle::Kind::kSending, peer);
-      CpuRelax();
+bool Executor::FlushLinks() {
+  for (const BoundOperand& peer : bound_->plan->peers) {
+    for (const uint64_t mark = peer.link->SendPosition(); !peer.link->Flush(mark);) {
+      if (!io_.Spin()) return Stop(Kind::kSending, peer);
     }
   }
   return true;
 }
 
 void Executor::Abandon() {
-  // No peer may start to borrow while another is being waited for.
-  for (const Place& peer : job_->plan->peers) peer.link->Abort();
+  // No peer may begin an access while another is being waited for.
+  for (const BoundOperand& peer : bound_->plan->peers) peer.link->RevokePeerAccess();
   const Deadline deadline = After(kDetachAfter);
-  for (const Place& peer : job_->plan->peers) RecallLoans(*peer.link, deadline);
+  for (const BoundOperand& peer : bound_->plan->peers) RevokeAndWait(*peer.link, deadline);
 }
 
-bool Executor::Stop(Obstacle::Kind kind, const Place& peer) {
-  obstacle_.kind = kind;
-  obstacle_.peer = peer.index;
-  obstacle_.link = peer.link;
-  return false;
-}
-
-std::byte* Executor::AddressOf(const Place& place) {
-  if (place.space == Space::kScratch) {
-    std::byte* scratch = gpu_ == nullptr ? scratch_.data() : gpu_scratch_.data();
-    return scratch + place.index * std::min(job_->plan->tile_bytes, job_->longest_chunk);
+std::byte* Executor::AddressOf(const BoundOperand& operand) {
+  if (operand.space == schedule::Space::kScratch) {
+    return scratch_.data() +
+           operand.index * std::min(bound_->plan->tile_bytes, bound_->longest_chunk);
   }
-  const Layout& layout = place.space == Space::kInput ? job_->input : job_->output;
-  return layout.base + layout.Of(place.index).offset + tile_offset_;
+  const Layout& layout = operand.space == schedule::Space::kInput ? bound_->input : bound_->output;
+  return layout.base + layout.Of(operand.index).offset + tile_offset_;
 }
 
 bool Executor::Perform(const Action& action) {
-  const Job& job = *job_;
-  const uint64_t length = (action.reads_input ? job.input : job.output).Of(action.chunk).bytes;
+  const BoundCall& bound = *bound_;
+  const uint64_t length = (action.reads_input ? bound.input : bound.output).Of(action.chunk).bytes;
   // The first tile runs even the steps of empty chunks, whose signatures still need checking.
   if (length <= tile_offset_ && tile_offset_ > 0) return true;
-  const size_t bytes = std::min(length - tile_offset_, job.plan->tile_bytes);
-  if (job.count_per_pair) signature_.count = length >> job.element_shift;
+  const size_t bytes = std::min(length - tile_offset_, bound.plan->tile_bytes);
+  if (bound.count_per_pair) signature_.count = length >> bound.element_shift;
 
-  const Place& source = action.sources[0];
-  const Place& destination = action.destinations[0];
+  const BoundOperand& source = action.sources[0];
+  const BoundOperand& destination = action.destinations[0];
   switch (action.kind) {
     case Plan::Kind::kSend: {
-      const bool lends =
-          WorthLending(bytes, action.invites_reply, job.plan->receives) || gpu_ != nullptr;
-      const Loan loan = {.data = lends && source.space != Space::kScratch &&
-                                 (job.plan->lends_in_place || !job.in_place),
-                         .copier = job.kernel == nullptr ? CopierFor(bytes, job.plan->receives)
-                                                         : Copier::kReceiver,
-                         .stores = job.stores,
-                         .reply = lends && action.invites_reply
-                                      ? AddressOf({Space::kOutput, action.chunk})
-                                      : nullptr,
-                         .output = {job.output.base, job.output.total_bytes}};
-      return destination.link->Send(signature_, {AddressOf(source), bytes}, loan) ||
-             Stop(Obstacle::Kind::kSending, destination);
+      const SendContext context = {
+          .stable = source.space != schedule::Space::kScratch &&
+                    (bound.plan->zero_copy_in_place || !bound.in_place),
+          .receives = bound.plan->receives,
+          .only_moves = bound.kernel == nullptr,
+          .stores = bound.stores,
+          .reply =
+              action.invites_reply ? AddressOf({schedule::Space::kOutput, action.chunk}) : nullptr,
+          .output = {bound.output.base, bound.output.total_bytes}};
+      return io_.SendTile(*destination.link, destination.index, signature_,
+                          {AddressOf(source), bytes}, context) == Kind::kNone;
     }
-    case Plan::Kind::kReceive:
-      return Receive(action, bytes);
+    case Plan::Kind::kReceive: {
+      const std::span into(AddressOf(destination), bytes);
+      const transport::Message* message = io_.Peek(*source.link, source.index, signature_, into);
+      return message != nullptr && io_.ReceiveTile(*source.link, source.index, *message, signature_,
+                                                   into, StorePolicyOf(action)) == Kind::kNone;
+    }
     case Plan::Kind::kCopy:
-      return Copy(gpu_, AddressOf(destination), AddressOf(source), bytes, StoresOf(action));
+      return io_.Copy(AddressOf(destination), AddressOf(source), bytes, StorePolicyOf(action)) ==
+             Kind::kNone;
     case Plan::Kind::kReduce:
       break;
   }
   return Reduce(action, bytes);
 }
 
-const Message* Executor::Await(const Place& peer, size_t bytes, std::byte* into) {
-  const Message* message =
-      PeekBriefly(*peer.link, signature_, {into, into == nullptr ? 0 : bytes}, spins_);
-  if (message == nullptr) {
-    Stop(Obstacle::Kind::kReceiving, peer);
-  } else if (message->signature != signature_ || message->bytes != bytes) [[unlikely]] {
-    obstacle_ = {Obstacle::Kind::kMismatch, peer.index, peer.link, signature_, message->signature};
-    return nullptr;
-  }
-  return message;
-}
-
-bool Executor::Receive(const Action& action, size_t bytes) {
-  const Place& peer = action.sources[0];
-  std::byte* to = AddressOf(action.destinations[0]);
-  const Message* message = Await(peer, bytes, to);
-  if (message == nullptr) return false;
-  if (message->on_loan && !peer.link->Borrow()) return Stop(Obstacle::Kind::kRevoked, peer);
-  const bool copied = Copy(gpu_, to, message->data, bytes, StoresOf(action));
-  if (message->on_loan && !peer.link->EndBorrowing()) return Stop(Obstacle::Kind::kRevoked, peer);
-  if (copied) peer.link->Release(/*replied=*/false);
-  return copied;
+const transport::Message* Executor::Await(const BoundOperand& peer, size_t bytes) {
+  const transport::Message* message = io_.Peek(*peer.link, peer.index, signature_, {});
+  const bool matches = message != nullptr && io_.Compare(*peer.link, peer.index, *message,
+                                                         signature_, bytes) == Kind::kNone;
+  return matches ? message : nullptr;
 }
 
 bool Executor::Reduce(const Action& action, size_t bytes) {
-  const std::span<const Place> sources = action.sources;
+  const std::span<const BoundOperand> sources = action.sources;
   for (size_t index = sources_ready_; index < sources.size(); ++index) {
     if (sources[index].link == nullptr) {
       sources_[index] = AddressOf(sources[index]);
-    } else if ((messages_[index] = Await(sources[index], bytes, nullptr))) {
+    } else if ((messages_[index] = Await(sources[index], bytes))) {
       sources_[index] = messages_[index]->data;
     } else {
       sources_ready_ = index;
@@ -197,89 +169,79 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   }
   sources_ready_ = 0;
 
-  const auto on_loan = [&](size_t index) {
-    return sources[index].link != nullptr && messages_[index]->on_loan;
+  const auto zero_copy = [&](size_t index) {
+    return sources[index].link != nullptr && messages_[index]->zero_copy;
   };
   bool done = true;
   for (size_t index = 0; index < sources.size(); ++index) {
-    if (on_loan(index) && !sources[index].link->Borrow())
-      done = Stop(Obstacle::Kind::kRevoked, sources[index]);
+    if (zero_copy(index) && !sources[index].link->BeginPeerAccess())
+      done = Stop(Kind::kRevoked, sources[index]);
   }
   done = done && RunKernel(action, bytes);
-  // Nothing computed from a revoked loan is ever passed on.
+  // Nothing computed from revoked memory is ever passed on.
   for (size_t index = 0; index < sources.size(); ++index) {
-    if (on_loan(index) && !sources[index].link->EndBorrowing())
-      done = Stop(Obstacle::Kind::kRevoked, sources[index]);
+    if (zero_copy(index) && !sources[index].link->EndPeerAccess())
+      done = Stop(Kind::kRevoked, sources[index]);
   }
   if (!done) return false;
   for (size_t index = 0; index < sources.size(); ++index) {
-    const Place& source = sources[index];
+    const BoundOperand& source = sources[index];
     if (source.link != nullptr)
       source.link->Release(source.answered && messages_[index]->reply != nullptr);
   }
   if (!action.sends) return true;
   for (size_t index = 0; index < action.destinations.size(); ++index) {
-    if (Link* link = action.destinations[index].link)
+    if (transport::Link* link = action.destinations[index].link)
       link->Commit(signature_, bytes, replied_[index] != 0);
-  }
-  return true;
-}
-
-bool Executor::RunKernel(const Action& action, size_t bytes) {
-  const std::span sources(sources_.data(), action.sources.size());
-  const std::span destinations(destinations_.data(), action.destinations.size());
-  const size_t count = bytes >> job_->element_shift;
-  if (gpu_ != nullptr) [[unlikely]] {
-    return gpu_->Reduce(sources, destinations, count, signature_);
-  }
-  if (StoresOf(action) != Stores::kCached) {
-    RunStreaming(action, bytes);
-  } else if (bytes > 0) {
-    job_->kernel(sources, destinations, count, Stores::kCached);
   }
   return true;
 }
 
 bool Executor::ReserveDestinations(const Action& action, size_t bytes) {
   for (size_t index = 0; index < action.destinations.size(); ++index) {
-    const Place& destination = action.destinations[index];
+    const BoundOperand& destination = action.destinations[index];
     if (destination.link == nullptr) {
       destinations_[index] = AddressOf(destination);
       continue;
     }
-    std::byte* reply =
-        destination.asker == Plan::kNoAsker ? nullptr : messages_[destination.asker]->reply;
+    std::byte* reply = destination.reply_source == Plan::kNoReply
+                           ? nullptr
+                           : messages_[destination.reply_source]->reply;
     std::byte* slot = destination.link->Reserve(reply == nullptr ? bytes : 0);
-    if (slot == nullptr) return Stop(Obstacle::Kind::kSending, destination);
+    if (slot == nullptr) return Stop(Kind::kSending, destination);
     replied_[index] = reply != nullptr;
     destinations_[index] = reply == nullptr ? slot : reply;
   }
   return true;
 }
 
-// A slot is about to be read, so it must stay in the cache. Streaming is for final results.
-[[gnu::noinline]] void Executor::RunStreaming(const Action& action, size_t bytes) {
-  if (bytes == 0) return;
-  const std::span sources(sources_.data(), action.sources.size());
+bool Executor::RunKernel(const Action& action, size_t bytes) {
+  if (bytes == 0) return true;
   const std::span destinations(destinations_.data(), action.destinations.size());
-  const size_t count = bytes >> job_->element_shift;
+  StorePolicy stores = StorePolicyOf(action);
+  // A slot is about to be read, so it must stay in the cache. Streaming is for final results.
   size_t slots = 0;
-  for (size_t index = 0; index < destinations.size(); ++index) {
-    const Place& destination = action.destinations[index];
-    if (destination.link == nullptr) continue;
-    // A reply that borrows nothing goes to the peer's slot.
-    const Message* asked = replied_[index] == 0 ? nullptr : messages_[destination.asker];
-    if (asked == nullptr || !asked->on_loan) {
+  for (size_t index = 0; stores != StorePolicy::kCached && index < destinations.size(); ++index) {
+    const BoundOperand& destination = action.destinations[index];
+    if (destination.link != nullptr &&
+        (replied_[index] == 0 || !messages_[destination.reply_source]->zero_copy)) {
       std::swap(destinations[slots++], destinations[index]);
     }
   }
-  if (slots <= 1) {
-    return job_->kernel(sources, destinations, count, slots == 0 ? job_->stores : Stores::kMixed);
-  }
-  job_->kernel(sources, destinations.first(slots), count, Stores::kCached);
-  for (std::byte* result : destinations.subspan(slots)) {
-    Copy(result, destinations[0], bytes, job_->stores);
-  }
+  if (slots > 0) stores = slots == 1 ? StorePolicy::kMixed : StorePolicy::kCached;
+  const size_t at_once = slots > 1 ? slots : destinations.size();
+  const device::Reduction reduction = {{sources_.data(), action.sources.size()},
+                                       destinations.first(at_once),
+                                       bytes >> bound_->element_shift,
+                                       size_t{1} << bound_->element_shift,
+                                       static_cast<HcclDataType>(signature_.type),
+                                       static_cast<HcclReduceOp>(signature_.reduction),
+                                       bound_->kernel,
+                                       stores};
+  if (io_.Check(io_.device().Reduce(reduction)) != Kind::kNone) return false;
+  for (std::byte* result : destinations.subspan(at_once))
+    Copy(result, destinations[0], bytes, bound_->stores);
+  return true;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::executor

@@ -1,4 +1,4 @@
-// Runs a plan on the host or a card, a tile at a time, and can stop and resume at any step.
+// Runs a plan on the host or a GPU, a tile at a time, and can stop and resume at any step.
 #pragma once
 
 #include <algorithm>
@@ -6,13 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "hcomm/executor/gpu_steps.h"
-#include "hcomm/executor/obstacle.h"
+#include "device/stream/stream.h"
 #include "hcomm/executor/plan.h"
-#include "hcomm/executor/reduce.h"
-#include "transport/device/stream.h"
+#include "hcomm/executor/tile_io.h"
 
-namespace hcclx {
+namespace hcclx::executor {
 
 // Where a buffer's chunks lie, in bytes.
 struct Layout {
@@ -36,135 +34,90 @@ struct Layout {
 };
 
 // What one call binds to a plan.
-struct Job {
+struct BoundCall {
   Plan* plan = nullptr;
   Layout input;
   Layout output;
   uint64_t longest_chunk = 0;
-  ReduceKernel kernel = nullptr;
-  Signature signature;
+  device::ReduceKernel kernel = nullptr;
+  transport::Signature signature;
   uint8_t element_shift = 0;  // log2 of the element size.
   bool in_place = false;
-  bool count_per_pair = false;      // A message's signature carries its own chunk's count.
-  Stores stores = Stores::kCached;  // For the output's size.
+  bool count_per_pair = false;  // A message's signature carries its own chunk's count.
+  StorePolicy stores = StorePolicy::kCached;  // For the output's size.
 };
-
-// Copies on the card if there is one. False if that has failed.
-inline bool Copy(const GpuSteps* gpu, std::byte* to, const std::byte* from, size_t bytes,
-                 Stores stores) {
-  if (gpu != nullptr) [[unlikely]] {
-    return gpu->Copy(to, from, bytes);
-  }
-  Copy(to, from, bytes, stores);
-  return true;
-}
-
-// How often a call may look again, in all, for a message that is probably in flight. Catching it
-// is far cheaper than stopping and resuming, and missing it costs about a microsecond.
-inline uint32_t SpinsFor(bool networked) { return networked || Backoff::crowded() ? 0 : 32; }
-
-inline const Message* PeekBriefly(Link& link, const Signature& expected, std::span<std::byte> into,
-                                  uint32_t& spins) {
-  const Message* message = nullptr;
-  for (; (message = link.Peek(expected, into)) == nullptr && spins > 0; --spins) CpuRelax();
-  return message;
-}
-
-// A loan ends in a wait for the peer, which takes longer than staging a shorter payload.
-inline constexpr size_t kSmallestLoan = 2 << 10;
-
-// In a crowd, that wait lasts until the peer has had a turn on a core. It is free for a sender that
-// awaits a reply anyway, and dearest for one that receives nothing and so could run ahead.
-inline bool WorthLending(size_t bytes, bool awaits_reply, bool sender_receives) {
-  if (!Backoff::crowded()) return bytes >= kSmallestLoan;
-  return awaits_reply || bytes >= (sender_receives ? 8 << 10 : 64 << 10);
-}
-
-// For a call that only moves data. A sender does not copy if it may lack a core, or for a payload
-// that takes no longer than arranging it would.
-inline constexpr size_t kSmallestSenderCopy = 64 << 10;
-inline Copier CopierFor(size_t bytes, bool sender_receives) {
-  if (bytes < kSmallestSenderCopy || Backoff::crowded()) return Copier::kReceiver;
-  return sender_receives ? Copier::kSender : Copier::kBoth;
-}
-
-// Returns once the peer can no longer write to this rank's memory. It holds a loan for one tile, so
-// one that takes longer than this is probably stopped.
-inline constexpr Duration kDetachAfter = std::chrono::milliseconds(100);
-void RecallLoans(Link& link, Deadline deadline);
 
 class Executor {
  public:
-  // Null for the host.
-  explicit Executor(const GpuSteps* gpu) : gpu_(gpu) {}
+  explicit Executor(device::Device& device)
+      : io_(device), small_bytes_(device.traits.zero_copy_bytes) {}
 
-  const GpuSteps* gpu() const { return gpu_; }
+  TileIo& io() { return io_; }
 
-  // The job must outlive its run. False if the card has failed.
-  bool Start(const Job& job) {
-    job_ = &job;
-    action_ = job.plan->actions.data();
+  // The call must outlive its run. False if the device has failed.
+  bool Start(const BoundCall& bound) {
+    bound_ = &bound;
+    action_ = bound.plan->actions.data();
     tile_offset_ = 0;
-    signature_ = job.signature;
-    spins_ = SpinsFor(!job.plan->queueing.empty());
-    if (!job.plan->open || job.plan->scratch_slots > 0) [[unlikely]] {
+    signature_ = bound.signature;
+    io_.StartCall(!bound.plan->polled_links.empty());
+    if (!bound.plan->open || bound.plan->scratch_slots > 0) [[unlikely]] {
       return MakeRoom();
     }
-    try_exchange_ = job.plan->is_exchange && job.longest_chunk < kSmallestLoan && gpu_ == nullptr;
+    try_small_allreduce_ = bound.plan->is_small_allreduce && bound.longest_chunk < small_bytes_;
     return true;
   }
 
-  // Runs to the end of a tile, or until it has to wait; then `obstacle` says for whom.
-  Progress Run() {
-    if (std::exchange(try_exchange_, false) && Exchange()) return Progress::kDone;
+  // Runs to the end of a tile, or until it has to wait; then `io` says for whom.
+  device::Progress Run() {
+    if (std::exchange(try_small_allreduce_, false) && RunSmallAllReduce())
+      return device::Progress::kDone;
     return RunTile();
   }
 
-  // Takes back a failed job's loans, waiting briefly for a peer that is using one.
+  // Takes a failed call's buffers back from its peers.
   void Abandon();
 
-  const Obstacle& obstacle() const { return obstacle_; }
-
  private:
-  using Place = Plan::Place;
+  using BoundOperand = Plan::BoundOperand;
   using Action = Plan::Action;
+  using Kind = WaitReason::Kind;
 
   bool MakeRoom();
   bool OpenLinks();
-  bool Exchange();
-  Progress RunTile();
+  bool RunSmallAllReduce();
+  device::Progress RunTile();
   bool Perform(const Action& action);
-  bool Receive(const Action& action, size_t bytes);
   bool Reduce(const Action& action, size_t bytes);
   bool RunKernel(const Action& action, size_t bytes);
   bool ReserveDestinations(const Action& action, size_t bytes);
-  void RunStreaming(const Action& action, size_t bytes);
-  const Message* Await(const Place& peer, size_t bytes, std::byte* into);
-  bool Settle();
-  std::byte* AddressOf(const Place& place);
-  Stores StoresOf(const Action& action) const {
+  const transport::Message* Await(const BoundOperand& peer, size_t bytes);
+  bool FlushLinks();
+  std::byte* AddressOf(const BoundOperand& operand);
+  StorePolicy StorePolicyOf(const Action& action) const {
     // A reduction in place has just read what it writes, so the line is in the cache anyway.
-    const bool cached = !action.last_use || (job_->in_place && job_->kernel != nullptr);
-    return cached ? Stores::kCached : job_->stores;
+    const bool cached = !action.last_use || !io_.device().traits.is_host ||
+                        (bound_->in_place && bound_->kernel != nullptr);
+    return cached ? StorePolicy::kCached : bound_->stores;
   }
-  bool Stop(Obstacle::Kind kind, const Place& peer);
+  bool Stop(Kind kind, const BoundOperand& peer) {
+    return io_.Stop(kind, peer.link, peer.index) == Kind::kNone;
+  }
 
-  const GpuSteps* const gpu_;
-  const Job* job_ = nullptr;
+  TileIo io_;
+  const uint64_t small_bytes_;
+  const BoundCall* bound_ = nullptr;
   const Action* action_ = nullptr;
   uint64_t tile_offset_ = 0;
   size_t sources_ready_ = 0;
-  uint32_t spins_ = 0;
-  bool try_exchange_ = false;
-  Signature signature_;
-  Obstacle obstacle_;
+  bool try_small_allreduce_ = false;
+  transport::Signature signature_;
 
-  std::vector<const Message*> messages_;
+  std::vector<const transport::Message*> messages_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> destinations_;
   std::vector<uint8_t> replied_;
-  std::vector<std::byte> scratch_;
-  GpuBuffer gpu_scratch_;
+  device::DeviceBuffer scratch_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::executor

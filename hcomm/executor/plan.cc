@@ -3,44 +3,44 @@
 #include <algorithm>
 #include <map>
 
-namespace hcclx {
+namespace hcclx::executor {
 namespace {
 
-Plan::Kind KindOf(const Step& step) {
+Plan::Kind KindOf(const schedule::Step& step) {
   if (step.sources.size() > 1) return Plan::Kind::kReduce;
-  if (step.destinations[0].space == Space::kPeer) return Plan::Kind::kSend;
-  return step.sources[0].space == Space::kPeer ? Plan::Kind::kReceive : Plan::Kind::kCopy;
+  if (step.destinations[0].space == schedule::Space::kPeer) return Plan::Kind::kSend;
+  return step.sources[0].space == schedule::Space::kPeer ? Plan::Kind::kReceive : Plan::Kind::kCopy;
 }
 
-bool IsExchange(const Schedule& schedule) {
+bool IsSmallAllReduce(const schedule::Schedule& schedule) {
   if (schedule.chunks != 1 || schedule.steps.empty()) return false;
-  const Step& last = schedule.steps.back();
-  const auto sends_input = [](const Step& step) {
-    return KindOf(step) == Plan::Kind::kSend && step.sources[0] == Input(0);
+  const schedule::Step& last = schedule.steps.back();
+  const auto sends_input = [](const schedule::Step& step) {
+    return KindOf(step) == Plan::Kind::kSend && step.sources[0] == schedule::Input(0);
   };
-  const auto input_or_peer = [](Operand from) {
-    return from == Input(0) || from.space == Space::kPeer;
+  const auto input_or_peer = [](schedule::Operand from) {
+    return from == schedule::Input(0) || from.space == schedule::Space::kPeer;
   };
   return std::all_of(schedule.steps.begin(), schedule.steps.end() - 1, sends_input) &&
          KindOf(last) == Plan::Kind::kReduce && std::ranges::all_of(last.sources, input_or_peer) &&
-         last.destinations == std::vector{Output(0)};
+         last.destinations == std::vector{schedule::Output(0)};
 }
 
 }  // namespace
 
-Plan::Plan(const Schedule& schedule, const std::function<Link*(uint32_t peer)>& link_to,
-           size_t slot_bytes)
+Plan::Plan(const schedule::Schedule& schedule,
+           const std::function<transport::Link*(uint32_t peer)>& link_to, size_t slot_bytes)
     : actions(schedule.steps.size()),
       chunks(schedule.chunks),
       scratch_slots(schedule.scratch_slots),
       tile_bytes(slot_bytes),
-      lends_in_place(schedule.lends_in_place) {
-  std::map<uint32_t, Link*> links;
-  const auto bind = [&](const std::vector<Operand>& operands) {
-    std::vector<Place> places;
+      zero_copy_in_place(schedule.zero_copy_in_place) {
+  std::map<uint32_t, transport::Link*> links;
+  const auto bind = [&](const std::vector<schedule::Operand>& operands) {
+    std::vector<BoundOperand> places;
     for (const auto [space, index] : operands) {
       places.push_back({space, index, nullptr});
-      if (space == Space::kPeer) places.back().link = links[index] = link_to(index);
+      if (space == schedule::Space::kPeer) places.back().link = links[index] = link_to(index);
     }
     most_operands = std::max(most_operands, places.size());
     return places;
@@ -48,35 +48,37 @@ Plan::Plan(const Schedule& schedule, const std::function<Link*(uint32_t peer)>& 
 
   std::vector<bool> output_read_later(chunks);
   for (size_t index = actions.size(); index-- > 0;) {
-    const Step& step = schedule.steps[index];
-    const Operand first = step.destinations[0];
+    const schedule::Step& step = schedule.steps[index];
+    const schedule::Operand first = step.destinations[0];
     actions[index] = {
         .kind = KindOf(step),
         .invites_reply = step.invites_reply,
-        .reads_input = std::ranges::count(step.sources, Space::kInput, &Operand::space) > 0,
-        .last_use = first.space == Space::kPeer ||
-                    (first.space == Space::kOutput && !output_read_later[first.index]),
-        .sends = std::ranges::count(step.destinations, Space::kPeer, &Operand::space) > 0,
+        .reads_input = std::ranges::count(step.sources, schedule::Space::kInput,
+                                          &schedule::Operand::space) > 0,
+        .last_use = first.space == schedule::Space::kPeer ||
+                    (first.space == schedule::Space::kOutput && !output_read_later[first.index]),
+        .sends = std::ranges::count(step.destinations, schedule::Space::kPeer,
+                                    &schedule::Operand::space) > 0,
         .chunk = step.chunk,
         .sources = bind(step.sources),
         .destinations = bind(step.destinations)};
-    for (Place& destination : actions[index].destinations) {
-      const auto asker = std::ranges::find(step.sources, Peer(destination.index));
-      if (destination.link != nullptr && asker != step.sources.end()) {
-        destination.asker = asker - step.sources.begin();
-        actions[index].sources[destination.asker].answered = true;
+    for (BoundOperand& destination : actions[index].destinations) {
+      const auto reply_source = std::ranges::find(step.sources, schedule::Peer(destination.index));
+      if (destination.link != nullptr && reply_source != step.sources.end()) {
+        destination.reply_source = reply_source - step.sources.begin();
+        actions[index].sources[destination.reply_source].answered = true;
       }
     }
-    for (const Operand source : step.sources) {
-      receives = receives || source.space == Space::kPeer;
-      if (source.space == Space::kOutput) output_read_later[source.index] = true;
+    for (const schedule::Operand source : step.sources) {
+      receives = receives || source.space == schedule::Space::kPeer;
+      if (source.space == schedule::Space::kOutput) output_read_later[source.index] = true;
     }
   }
   for (const auto& [peer, link] : links) {
-    peers.push_back({Space::kPeer, peer, link});
-    if (link->queues()) queueing.push_back(link);
+    peers.push_back({schedule::Space::kPeer, peer, link});
+    if (link->needs_polling()) polled_links.push_back(link);
   }
-  is_exchange = queueing.empty() && IsExchange(schedule);
+  is_small_allreduce = polled_links.empty() && IsSmallAllReduce(schedule);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::executor

@@ -8,17 +8,17 @@
 #include "hcomm/schedule/schedule.h"
 #include "transport/link.h"
 
-namespace hcclx {
+namespace hcclx::executor {
 
 struct Plan {
-  static constexpr uint32_t kNoAsker = ~uint32_t{0};
+  static constexpr uint32_t kNoReply = ~uint32_t{0};
 
-  struct Place {
-    Space space;
+  struct BoundOperand {
+    schedule::Space space;
     uint32_t index;
-    Link* link;  // Set for a peer.
+    transport::Link* link;  // Set for a peer.
     // For a destination that is also a source: which one.
-    uint32_t asker = kNoAsker;
+    uint32_t reply_source = kNoReply;
     bool answered = false;  // Set on that source.
   };
 
@@ -31,25 +31,26 @@ struct Plan {
     bool last_use;     // Nothing reads its result again, so that may bypass the cache.
     bool sends;        // A destination is a peer.
     uint32_t chunk;
-    std::vector<Place> sources;
-    std::vector<Place> destinations;
+    std::vector<BoundOperand> sources;
+    std::vector<BoundOperand> destinations;
   };
 
-  Plan(const Schedule& schedule, const std::function<Link*(uint32_t peer)>& link_to,
-       size_t slot_bytes);
+  Plan(const schedule::Schedule& schedule,
+       const std::function<transport::Link*(uint32_t peer)>& link_to, size_t slot_bytes);
 
   std::vector<Action> actions;
-  std::vector<Place> peers;
-  std::vector<Link*> queueing;  // The links that must be nudged while the rank waits.
+  std::vector<BoundOperand> peers;
+  std::vector<transport::Link*>
+      polled_links;  // The links that must be nudged while the rank waits.
   uint32_t chunks;
   uint32_t scratch_slots;
   size_t most_operands = 0;
   size_t tile_bytes;
-  bool lends_in_place;
+  bool zero_copy_in_place;
   bool receives = false;
   // It only sends its input through memory, and then reduces what comes into its output.
-  bool is_exchange = false;
+  bool is_small_allreduce = false;
   bool open = false;  // All its links are connected.
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::executor

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace hcclx {
+namespace hcclx::health {
 
 std::vector<Call> History::Read() const {
   std::vector<Call> calls;
@@ -13,7 +13,7 @@ std::vector<Call> History::Read() const {
     }
     if (added() >= index + kCapacity) break;  // The writer may have reached this entry again.
     Call& call = calls.emplace_back();
-    std::memcpy(static_cast<void*>(&call.signature), words.data(), sizeof(Signature));
+    std::memcpy(static_cast<void*>(&call.signature), words.data(), sizeof(transport::Signature));
     call.label = words.back() >> 32;
     call.peer = static_cast<uint32_t>(words.back()) >> 1;
     call.receives = (words.back() & 1) != 0;
@@ -22,4 +22,4 @@ std::vector<Call> History::Read() const {
   return calls;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::health

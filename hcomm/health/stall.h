@@ -3,59 +3,59 @@
 
 #include <optional>
 
-#include "hcomm/executor/obstacle.h"
-#include "hcomm/health/dispute.h"
+#include "hcomm/health/call_mismatch.h"
+#include "hcomm/types/wait_reason.h"
 
-namespace hcclx {
+namespace hcclx::health {
 
-class Book;
+class CommHealth;
 
-// Guarded by its book's mutex. Times are those of CoarseNow.
+// Guarded by its communicator's mutex. Times are those of CoarseNow.
 struct Stall {
   // What the peer's latest answer showed.
-  struct Lead {
-    wire::Wait wait;        // Only its trail is set.
+  struct PeerState {
+    wire::Wait wait;        // Only its chain is set.
     bool absent = false;    // The peer itself has not made the call.
     bool stuck = false;     // Bytes that the peer has sent do not arrive.
-    bool deadlock = false;  // The chain is a circle of certain hops.
+    bool deadlock = false;  // The chain is a cycle of certain hops.
   };
 
-  Book* book = nullptr;
+  CommHealth* health = nullptr;
   uint64_t id = 0;
   Call call;
   Clock::time_point since;
   bool warned = false;
-  bool judged = false;          // A verdict is on its way.
+  bool diagnosed = false;       // Its failure is on its way.
   Clock::time_point listed_at;  // Only the thread that runs the call uses this one.
   std::vector<QueuedCall> queued_behind;
 
-  // These start afresh when the obstacle is another link.
-  Obstacle obstacle;
-  bool link_queues = false;
+  // These start afresh when the call waits for another link.
+  WaitReason wait_reason;
+  bool link_is_socket = false;
   uint64_t progress = 0;  // Of the link, or of the calls that this one is queued behind.
-  std::optional<Dispute> dispute;
-  absl::Status breakage;
-  Clock::time_point doomed_at;  // When either of those two was set.
-  Lead lead;
-  Clock::time_point stuck_at;  // When the lead became stuck or a deadlock.
+  std::optional<CallMismatch> mismatch;
+  absl::Status link_error;
+  Clock::time_point fault_at;  // When either of those two was set.
+  PeerState peer_state;
+  Clock::time_point stuck_at;  // When the peer state became stuck or a deadlock.
   Clock::time_point asked_at;
-  Clock::time_point answered_at;  // When the latest answered question was asked.
+  Clock::time_point answered_at;  // When the latest answered query was asked.
   bool asking = false;
 
-  bool queued() const { return obstacle.kind == Obstacle::Kind::kQueued; }
+  bool queued() const { return wait_reason.kind == WaitReason::Kind::kQueued; }
 };
 
 // The view from one end of a stalled link.
-struct Standpoint {
+struct LocalView {
   const Stall& stall;
-  Company company;
+  RankNamer namer;
   uint64_t communicator;
   uint32_t rank;
-  wire::Flow flow;
+  wire::LinkStats stats;
 };
 
-// Extends the peer's own chain of waits, or finds the cause in the peer. `answer` is null if it
+// Extends the peer's own chain of waits, or finds the cause in the peer. `reply` is null if it
 // gave none.
-Stall::Lead FollowLead(const Standpoint& standpoint, const wire::Answer* answer);
+Stall::PeerState InterpretReply(const LocalView& here, const wire::Reply* reply);
 
-}  // namespace hcclx
+}  // namespace hcclx::health

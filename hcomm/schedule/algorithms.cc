@@ -5,14 +5,14 @@
 
 #include "hcomm/schedule/rounds.h"
 
-namespace hcclx {
+namespace hcclx::schedule {
 namespace {
 
 // One rank's view of a job with two levels.
 //
-// Chunk r belongs to rank r. The k-th ranks of all servers form lane k, which alone carries their
+// Chunk r belongs to rank r. The k-th ranks of all servers form rail k, which alone carries their
 // chunks between servers, so each byte crosses only as often as it must. On a server with too few
-// ranks, some serve several lanes.
+// ranks, some serve several rails.
 class Builder {
  public:
   Builder(const Topology& topology, uint32_t rank, Schedule& schedule)
@@ -32,20 +32,20 @@ class Builder {
       return Scratch(topology_.server_of(chunk) * batches_ + batch);
     };
     InsideRounds(inner, [&](uint32_t chunk, uint32_t batch) {
-      return Share{chunk, Input(chunk), partial(chunk, batch)};
+      return OwnedChunk{chunk, Input(chunk), partial(chunk, batch)};
     });
     OutsideRounds(outer, [&](uint32_t chunk, uint32_t batch) {
-      return Share{chunk, partial(chunk, batch), result};
+      return OwnedChunk{chunk, partial(chunk, batch), result};
     });
   }
 
   void AllGather(Algorithm algorithm, Operand own) {
-    const auto share = [&](uint32_t chunk, uint32_t /*batch*/) {
-      return Share{chunk, chunk == rank_ ? own : Output(chunk), Output(chunk)};
+    const auto owned = [&](uint32_t chunk, uint32_t /*batch*/) {
+      return OwnedChunk{chunk, chunk == rank_ ? own : Output(chunk), Output(chunk)};
     };
-    OutsideRounds(RingOutside(algorithm) ? RingGather : MeshGather, share);
+    OutsideRounds(RingOutside(algorithm) ? RingGather : MeshGather, owned);
     if (servers_.size() > 1) own = Output(rank_);
-    InsideRounds(RingInside(algorithm) ? RingGather : MeshGather, share);
+    InsideRounds(RingInside(algorithm) ? RingGather : MeshGather, owned);
   }
 
   void Reduce(Algorithm algorithm, uint32_t root) {
@@ -67,16 +67,16 @@ class Builder {
   void TreeReduce(uint32_t root) {
     const Operand partial = ReduceToLeader(root, servers_.size() == 1 ? Output(0) : Scratch(0));
     if (rank_ != LeaderOf(rank_, root)) return;
-    Shares shares(servers_.size());
-    shares[topology_.server_of(root)] = Share{0, partial, Output(0)};
-    MeshReduce(Leaders(root), shares, schedule_);
+    OwnedChunks owned_chunks(servers_.size());
+    owned_chunks[topology_.server_of(root)] = OwnedChunk{0, partial, Output(0)};
+    MeshReduce(Leaders(root), owned_chunks, schedule_);
   }
 
   // A binomial tree between the leaders.
   void TreeBroadcast(uint32_t root) {
     const Operand data = rank_ == root ? Input(0) : Output(0);
     if (rank_ == LeaderOf(rank_, root)) {
-      const Team leaders = Leaders(root);
+      const RankSet leaders = Leaders(root);
       const uint32_t depth = leaders.Behind(topology_.server_of(root));
       if (depth > 0) schedule_.Add(0, {leaders.At(leaders.Behind(std::bit_floor(depth)))}, data);
       for (uint32_t hops = std::bit_ceil(depth + 1); depth + hops < leaders.size(); hops *= 2) {
@@ -94,10 +94,10 @@ class Builder {
         if (rank != root) order.push_back(rank);
       }
     }
-    const Team chain(order, rank_);
-    Shares shares(chain.size());
-    shares[0] = Share{0, Input(0), rank_ == root ? Input(0) : Output(0)};
-    RingGather(chain, shares, schedule_);
+    const RankSet chain(order, rank_);
+    OwnedChunks owned_chunks(chain.size());
+    owned_chunks[0] = OwnedChunk{0, Input(0), rank_ == root ? Input(0) : Output(0)};
+    RingGather(chain, owned_chunks, schedule_);
   }
 
   void Scatter(uint32_t root) {
@@ -121,33 +121,33 @@ class Builder {
     return algorithm == Algorithm::kRing || algorithm == Algorithm::kMeshRing;
   }
 
-  // Rounds on this server that cover every chunk, each owned by the rank that serves its lane.
+  // Rounds on this server that cover every chunk, each owned by the rank that serves its rail.
   template <typename MakeShare>
-  void InsideRounds(decltype(MeshReduce) round, MakeShare share) {
+  void InsideRounds(decltype(MeshReduce) round, MakeShare owned) {
     for (const std::vector<uint32_t>& server : servers_) {
       for (uint32_t first = 0; first < server.size(); first += home_.size()) {
-        Shares shares(home_.size());
-        for (uint32_t lane = first; lane < server.size() && lane < first + home_.size(); ++lane) {
-          shares[lane - first] = share(server[lane], first / home_.size());
+        OwnedChunks owned_chunks(home_.size());
+        for (uint32_t rail = first; rail < server.size() && rail < first + home_.size(); ++rail) {
+          owned_chunks[rail - first] = owned(server[rail], first / home_.size());
         }
-        round(home_, shares, schedule_);
+        round(home_, owned_chunks, schedule_);
       }
     }
   }
 
-  // A round between servers for each lane that this rank serves.
+  // A round between servers for each rail that this rank serves.
   template <typename MakeShare>
-  void OutsideRounds(decltype(MeshReduce) round, MakeShare share) {
+  void OutsideRounds(decltype(MeshReduce) round, MakeShare owned) {
     if (servers_.size() == 1) return;
-    for (uint32_t lane = home_.me(); lane < topology_.largest_server(); lane += home_.size()) {
+    for (uint32_t rail = home_.me(); rail < topology_.largest_server(); rail += home_.size()) {
       std::vector<uint32_t> ranks;
-      Shares shares;
+      OwnedChunks owned_chunks;
       for (const std::vector<uint32_t>& server : servers_) {
-        ranks.push_back(server[lane % server.size()]);
-        shares.emplace_back();
-        if (lane < server.size()) shares.back() = share(server[lane], lane / home_.size());
+        ranks.push_back(server[rail % server.size()]);
+        owned_chunks.emplace_back();
+        if (rail < server.size()) owned_chunks.back() = owned(server[rail], rail / home_.size());
       }
-      round(Team(ranks, rank_), shares, schedule_);
+      round(RankSet(ranks, rank_), owned_chunks, schedule_);
     }
   }
 
@@ -156,7 +156,7 @@ class Builder {
     return server == topology_.server_of(root) ? root : servers_[server][0];
   }
 
-  Team Leaders(uint32_t root) const {
+  RankSet Leaders(uint32_t root) const {
     std::vector<uint32_t> ranks;
     ranks.reserve(servers_.size());
     for (const std::vector<uint32_t>& server : servers_) ranks.push_back(LeaderOf(server[0], root));
@@ -164,22 +164,22 @@ class Builder {
   }
 
   uint32_t LeaderPosition(uint32_t root) const {
-    return Team(servers_[topology_.server_of(rank_)], LeaderOf(rank_, root)).me();
+    return RankSet(servers_[topology_.server_of(rank_)], LeaderOf(rank_, root)).me();
   }
 
   // Returns where the leader holds its server's sum.
   Operand ReduceToLeader(uint32_t root, Operand sum) {
     if (home_.size() == 1) return Input(0);
-    Shares shares(home_.size());
-    shares[LeaderPosition(root)] = Share{0, Input(0), sum};
-    MeshReduce(home_, shares, schedule_);
+    OwnedChunks owned_chunks(home_.size());
+    owned_chunks[LeaderPosition(root)] = OwnedChunk{0, Input(0), sum};
+    MeshReduce(home_, owned_chunks, schedule_);
     return sum;
   }
 
   void SpreadFromLeader(uint32_t root, Operand data) {
-    Shares shares(home_.size());
-    shares[LeaderPosition(root)] = Share{0, data, data};
-    MeshGather(home_, shares, schedule_);
+    OwnedChunks owned_chunks(home_.size());
+    owned_chunks[LeaderPosition(root)] = OwnedChunk{0, data, data};
+    MeshGather(home_, owned_chunks, schedule_);
   }
 
   void SendOwnedChunks() {
@@ -192,8 +192,8 @@ class Builder {
   const Topology& topology_;
   const std::vector<std::vector<uint32_t>>& servers_;
   const uint32_t rank_;
-  const Team home_;
-  const uint32_t batches_;  // The most lanes that a rank of this server serves.
+  const RankSet home_;
+  const uint32_t batches_;  // The most rails that a rank of this server serves.
   Schedule& schedule_;
 };
 
@@ -207,11 +207,6 @@ Topology AsSeenBy(Algorithm algorithm, const Topology& topology) {
 }
 
 }  // namespace
-
-const char* NameOf(Collective collective, Algorithm algorithm) {
-  if (collective == Collective::kAllReduce && algorithm == Algorithm::kMesh) return "mesh-two-shot";
-  return NameOf(algorithm);
-}
 
 std::span<const Algorithm> AlgorithmsFor(Collective collective) {
   using enum Algorithm;
@@ -277,4 +272,4 @@ Schedule BuildSchedule(Collective collective, Algorithm algorithm, const Topolog
   return schedule;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -4,103 +4,106 @@
 #include <bit>
 #include <utility>
 
-namespace hcclx {
+namespace hcclx::schedule {
 namespace {
 
-// In team order, so that a sum does not depend on who computes it.
-std::vector<Operand> Everyone(const Team& team, Operand own) {
+// In the set's order, so that a sum does not depend on who computes it.
+std::vector<Operand> Everyone(const RankSet& rank_set, Operand own) {
   std::vector<Operand> sources;
-  sources.reserve(team.size());
-  for (uint32_t position = 0; position < team.size(); ++position) {
-    sources.push_back(position == team.me() ? own : team.At(position));
+  sources.reserve(rank_set.size());
+  for (uint32_t position = 0; position < rank_set.size(); ++position) {
+    sources.push_back(position == rank_set.me() ? own : rank_set.At(position));
   }
   return sources;
 }
 
 }  // namespace
 
-Team::Team(std::vector<uint32_t> ranks, uint32_t own_rank)
+RankSet::RankSet(std::vector<uint32_t> ranks, uint32_t own_rank)
     : ranks_(std::move(ranks)), me_(std::ranges::find(ranks_, own_rank) - ranks_.begin()) {}
 
-void MeshReduce(const Team& team, const Shares& shares, Schedule& schedule) {
-  for (uint32_t hop = 1; hop < team.size(); ++hop) {
-    const uint32_t owner = team.Ahead(hop);
-    if (const auto& share = shares[owner])
-      schedule.Add(share->chunk, {share->from}, team.At(owner));
+void MeshReduce(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule) {
+  for (uint32_t hop = 1; hop < rank_set.size(); ++hop) {
+    const uint32_t owner = rank_set.Ahead(hop);
+    if (const auto& owned = owned_chunks[owner])
+      schedule.Add(owned->chunk, {owned->from}, rank_set.At(owner));
   }
-  if (const auto& own = shares[team.me()]) {
-    schedule.Add(own->chunk, Everyone(team, own->from), own->to);
+  if (const auto& own = owned_chunks[rank_set.me()]) {
+    schedule.Add(own->chunk, Everyone(rank_set, own->from), own->to);
   }
 }
 
 // Partial sums live only in link slots, so the input stays untouched and no scratch is needed.
-void RingReduce(const Team& team, const Shares& shares, Schedule& schedule) {
-  for (uint32_t hop = 1; hop <= team.size(); ++hop) {
-    const auto& share = shares[team.Behind(hop)];
-    if (!share) continue;
-    std::vector<Operand> sources = {share->from};
-    if (hop > 1) sources.insert(sources.begin(), team.At(team.Behind(1)));
-    schedule.Add(share->chunk, sources, hop < team.size() ? team.At(team.Ahead(1)) : share->to);
+void RingReduce(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule) {
+  for (uint32_t hop = 1; hop <= rank_set.size(); ++hop) {
+    const auto& owned = owned_chunks[rank_set.Behind(hop)];
+    if (!owned) continue;
+    std::vector<Operand> sources = {owned->from};
+    if (hop > 1) sources.insert(sources.begin(), rank_set.At(rank_set.Behind(1)));
+    schedule.Add(owned->chunk, sources,
+                 hop < rank_set.size() ? rank_set.At(rank_set.Ahead(1)) : owned->to);
   }
 }
 
-void MeshGather(const Team& team, const Shares& shares, Schedule& schedule) {
-  if (const auto& own = shares[team.me()]) {
-    for (uint32_t hop = 1; hop < team.size(); ++hop) {
-      schedule.Add(own->chunk, {own->from}, team.At(team.Ahead(hop)));
+void MeshGather(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule) {
+  if (const auto& own = owned_chunks[rank_set.me()]) {
+    for (uint32_t hop = 1; hop < rank_set.size(); ++hop) {
+      schedule.Add(own->chunk, {own->from}, rank_set.At(rank_set.Ahead(hop)));
     }
     schedule.Add(own->chunk, {own->from}, own->to);
   }
-  for (uint32_t hop = 1; hop < team.size(); ++hop) {
-    const uint32_t owner = team.Behind(hop);
-    if (const auto& share = shares[owner]) schedule.Add(share->chunk, {team.At(owner)}, share->to);
+  for (uint32_t hop = 1; hop < rank_set.size(); ++hop) {
+    const uint32_t owner = rank_set.Behind(hop);
+    if (const auto& owned = owned_chunks[owner])
+      schedule.Add(owned->chunk, {rank_set.At(owner)}, owned->to);
   }
 }
 
-void RingGather(const Team& team, const Shares& shares, Schedule& schedule) {
-  for (uint32_t hop = 0; hop < team.size(); ++hop) {
-    const auto& share = shares[team.Behind(hop)];
-    if (!share) continue;
-    const Operand held = hop == 0 ? share->from : share->to;
-    if (hop > 0) schedule.Add(share->chunk, {team.At(team.Behind(1))}, held);
-    if (hop + 1 < team.size()) schedule.Add(share->chunk, {held}, team.At(team.Ahead(1)));
-    schedule.Add(share->chunk, {held}, share->to);
+void RingGather(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule) {
+  for (uint32_t hop = 0; hop < rank_set.size(); ++hop) {
+    const auto& owned = owned_chunks[rank_set.Behind(hop)];
+    if (!owned) continue;
+    const Operand held = hop == 0 ? owned->from : owned->to;
+    if (hop > 0) schedule.Add(owned->chunk, {rank_set.At(rank_set.Behind(1))}, held);
+    if (hop + 1 < rank_set.size())
+      schedule.Add(owned->chunk, {held}, rank_set.At(rank_set.Ahead(1)));
+    schedule.Add(owned->chunk, {held}, owned->to);
   }
 }
 
-void OneShotExchange(const Team& team, Operand from, Operand to, Schedule& schedule) {
-  for (uint32_t hop = 1; hop < team.size(); ++hop) {
-    schedule.Add(0, {from}, team.At(team.Ahead(hop)));
+void OneShotExchange(const RankSet& rank_set, Operand from, Operand to, Schedule& schedule) {
+  for (uint32_t hop = 1; hop < rank_set.size(); ++hop) {
+    schedule.Add(0, {from}, rank_set.At(rank_set.Ahead(hop)));
   }
-  schedule.Add(0, Everyone(team, from), to);
-  if (team.size() > 1) schedule.lends_in_place = false;
+  schedule.Add(0, Everyone(rank_set, from), to);
+  if (rank_set.size() > 1) schedule.zero_copy_in_place = false;
 }
 
 // Positions past the largest power of two hand their part to a partner and get the result back.
-void DoublingExchange(const Team& team, Operand from, Operand to, Schedule& schedule) {
-  const uint32_t core = std::bit_floor(team.size());
-  if (team.me() >= core) {
-    schedule.Add(0, {from}, team.At(team.me() - core));
-    schedule.Add(0, {team.At(team.me() - core)}, to);
+void DoublingExchange(const RankSet& rank_set, Operand from, Operand to, Schedule& schedule) {
+  const uint32_t core = std::bit_floor(rank_set.size());
+  if (rank_set.me() >= core) {
+    schedule.Add(0, {from}, rank_set.At(rank_set.me() - core));
+    schedule.Add(0, {rank_set.At(rank_set.me() - core)}, to);
     return;
   }
-  const bool has_extra = team.me() + core < team.size();
+  const bool has_extra = rank_set.me() + core < rank_set.size();
   Operand held = from;
   if (has_extra) {
-    schedule.Add(0, {held, team.At(team.me() + core)}, Scratch(0));
+    schedule.Add(0, {held, rank_set.At(rank_set.me() + core)}, Scratch(0));
     held = Scratch(0);
   }
   for (uint32_t distance = 1; distance < core; distance *= 2) {
-    const Operand partner = team.At(team.me() ^ distance);
+    const Operand partner = rank_set.At(rank_set.me() ^ distance);
     schedule.Add(0, {held}, partner);
     const Operand sum = distance * 2 < core ? Scratch(0) : to;
-    const bool lower = (team.me() & distance) == 0;
+    const bool lower = (rank_set.me() & distance) == 0;
     schedule.Add(0, {lower ? held : partner, lower ? partner : held}, sum);
     held = sum;
-    schedule.lends_in_place = false;
+    schedule.zero_copy_in_place = false;
   }
   schedule.Add(0, {held}, to);
-  if (has_extra) schedule.Add(0, {to}, team.At(team.me() + core));
+  if (has_extra) schedule.Add(0, {to}, rank_set.At(rank_set.me() + core));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -1,4 +1,4 @@
-// Rounds among a team of ranks, from which the algorithms are composed.
+// Rounds among a set of ranks, from which the algorithms are composed.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,11 @@
 
 #include "hcomm/schedule/schedule.h"
 
-namespace hcclx {
+namespace hcclx::schedule {
 
-class Team {
+class RankSet {
  public:
-  Team(std::vector<uint32_t> ranks, uint32_t own_rank);
+  RankSet(std::vector<uint32_t> ranks, uint32_t own_rank);
 
   uint32_t size() const { return ranks_.size(); }
   uint32_t me() const { return me_; }
@@ -24,24 +24,24 @@ class Team {
   uint32_t me_;
 };
 
-// The chunk that one position of a team owns in a round, and where this rank keeps it.
-struct Share {
+// The chunk that one position of a set owns in a round, and where this rank keeps it.
+struct OwnedChunk {
   uint32_t chunk;
   Operand from;
   Operand to;
 };
-using Shares = std::vector<std::optional<Share>>;
+using OwnedChunks = std::vector<std::optional<OwnedChunk>>;
 
-// Each share is reduced over the team's `from` into its owner's `to`.
-void MeshReduce(const Team& team, const Shares& shares, Schedule& schedule);
-void RingReduce(const Team& team, const Shares& shares, Schedule& schedule);
+// Each chunk is reduced over the set's `from` into its owner's `to`.
+void MeshReduce(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule);
+void RingReduce(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule);
 
-// Each share goes from its owner's `from` to everyone's `to`.
-void MeshGather(const Team& team, const Shares& shares, Schedule& schedule);
-void RingGather(const Team& team, const Shares& shares, Schedule& schedule);
+// Each chunk goes from its owner's `from` to everyone's `to`.
+void MeshGather(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule);
+void RingGather(const RankSet& rank_set, const OwnedChunks& owned_chunks, Schedule& schedule);
 
-// Chunk 0 is reduced over the team's `from` into everyone's `to`, with the same bits everywhere.
-void OneShotExchange(const Team& team, Operand from, Operand to, Schedule& schedule);
-void DoublingExchange(const Team& team, Operand from, Operand to, Schedule& schedule);
+// Chunk 0 is reduced over the set's `from` into everyone's `to`, with the same bits everywhere.
+void OneShotExchange(const RankSet& rank_set, Operand from, Operand to, Schedule& schedule);
+void DoublingExchange(const RankSet& rank_set, Operand from, Operand to, Schedule& schedule);
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace hcclx {
+namespace hcclx::schedule {
 namespace {
 
 bool Holds(const std::vector<Operand>& operands, Operand operand) {
@@ -57,4 +57,4 @@ void Schedule::InviteReplies() {
   }
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace hcclx {
+namespace hcclx::schedule {
 
 enum class Space : uint8_t { kInput, kOutput, kScratch, kPeer };
 
@@ -25,9 +25,9 @@ constexpr Operand Peer(uint32_t rank) { return {Space::kPeer, rank}; }
 // destinations = reduce(sources), left to right. It runs once every peer among the sources has a
 // message waiting and every peer among the destinations has a free slot.
 //
-// A step with one source has one destination. If it sends input or output, it may lend that memory
-// instead of copying it: the peer then reads it as late as its own step, and the operation does not
-// end before.
+// A step with one source has one destination. If it sends input or output, the peer may read that
+// memory instead of copying it: the peer then reads it as late as its own step, and the operation
+// does not end before.
 struct Step {
   uint32_t chunk = 0;  // Gives every operand's length.
   std::vector<Operand> sources;
@@ -42,7 +42,7 @@ struct Schedule {
   uint32_t chunks = 1;
   uint32_t scratch_slots = 0;
   // False if, in place, a peer could still be reading input that this rank overwrites.
-  bool lends_in_place = true;
+  bool zero_copy_in_place = true;
   std::vector<Step> steps;
 
   // Appends a step. A send of what the last step reduced joins that step, to save a pass.
@@ -55,4 +55,4 @@ struct Schedule {
   void InviteReplies();
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

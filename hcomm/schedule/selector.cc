@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "base/float_mode.h"
-#include "base/settings.h"
+#include "hcomm/config/settings.h"
 #include "hcomm/schedule/tiles.h"
 
-namespace hcclx {
+namespace hcclx::schedule {
 namespace {
 
 using enum Algorithm;
@@ -22,7 +22,9 @@ constexpr double kColdMessage = 0.15e-6;
 class Estimate {
  public:
   Estimate(double ranks, double ranks_per_core, size_t tile_bytes)
-      : ranks_(ranks), crowd_(ranks_per_core), tile_bytes_(static_cast<double>(tile_bytes)) {}
+      : ranks_(ranks),
+        ranks_per_core_(ranks_per_core),
+        tile_bytes_(static_cast<double>(tile_bytes)) {}
 
   double TilesOf(double chunk_bytes) const { return std::max(1.0, chunk_bytes / tile_bytes_); }
 
@@ -30,8 +32,8 @@ class Estimate {
   // rank's part of that.
   void Phase(const LinkModel& link, double hops, double messages, double bytes, double share = 1) {
     if (messages == 0) return;
-    const double turn = crowd_ > 1 ? crowd_ * kContextSwitch / 2 : 0;
-    const double per_message = link.per_message + (crowd_ > 1 ? kColdMessage : 0);
+    const double turn = ranks_per_core_ > 1 ? ranks_per_core_ * kContextSwitch / 2 : 0;
+    const double per_message = link.per_message + (ranks_per_core_ > 1 ? kColdMessage : 0);
     seconds_ += hops * std::max(link.latency, turn);
     Work(messages * per_message + bytes * link.per_byte, share);
   }
@@ -63,11 +65,11 @@ class Estimate {
  private:
   void Work(double seconds, double share) {
     const double others = (std::min(share, 1.0) * ranks_ - 1) / std::max(ranks_ - 1, 1.0);
-    seconds_ += seconds * (1 + std::max(others, 0.0) * (crowd_ - 1));
+    seconds_ += seconds * (1 + std::max(others, 0.0) * (ranks_per_core_ - 1));
   }
 
   double ranks_;
-  double crowd_;
+  double ranks_per_core_;
   double tile_bytes_;
   double seconds_ = 0;
 };
@@ -78,20 +80,20 @@ double DoublingHops(double ranks) {
 }
 
 // What an algorithm does at each level, in HCCL_ALGO's terms.
-Families FamiliesOf(Algorithm algorithm) {
+config::Families FamiliesOf(Algorithm algorithm) {
   switch (algorithm) {
     case kRing:
-      return {Family::kRing, Family::kRing};
+      return {config::Family::kRing, config::Family::kRing};
     case kMeshRing:
-      return {Family::kMesh, Family::kRing};
+      return {config::Family::kMesh, config::Family::kRing};
     case kRingMesh:
-      return {Family::kRing, Family::kMesh};
+      return {config::Family::kRing, config::Family::kMesh};
     case kTreeDoubling:
-      return {Family::kMesh, Family::kDoubling};
+      return {config::Family::kMesh, config::Family::kDoubling};
     case kDoubling:
-      return {Family::kDoubling, Family::kDoubling};
+      return {config::Family::kDoubling, config::Family::kDoubling};
     default:
-      return {Family::kMesh, Family::kMesh};
+      return {config::Family::kMesh, config::Family::kMesh};
   }
 }
 
@@ -131,16 +133,19 @@ std::vector<Algorithm> Candidates(const Request& request, const Topology& topolo
       return algorithm == kMesh || algorithm == kOneShot || (algorithm == kTree && !several);
     });
   }
-  const Families forced = request.forced;
+  const config::Families forced = request.forced;
   prefer([&](Algorithm algorithm) { return algorithm == forced.exact; });
   prefer([&](Algorithm algorithm) { return FamiliesOf(algorithm).inner == forced.inner; });
   if (several) {
     prefer([&](Algorithm algorithm) { return FamiliesOf(algorithm).outer == forced.outer; });
   }
-  if (forced.inner == Family::kMesh) prefer([](Algorithm algorithm) { return algorithm != kTree; });
+  if (forced.inner == config::Family::kMesh)
+    prefer([](Algorithm algorithm) { return algorithm != kTree; });
   if (request.round_once_per_level) {
-    prefer([](Algorithm algorithm) { return FamiliesOf(algorithm).inner == Family::kMesh; });
-    prefer([](Algorithm algorithm) { return FamiliesOf(algorithm).outer == Family::kMesh; });
+    prefer(
+        [](Algorithm algorithm) { return FamiliesOf(algorithm).inner == config::Family::kMesh; });
+    prefer(
+        [](Algorithm algorithm) { return FamiliesOf(algorithm).outer == config::Family::kMesh; });
   }
   return candidates;
 }
@@ -158,7 +163,7 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
   // Not the job's own HCCL_BUFFSIZE, which would then change the order of its sums.
   Estimate estimate(ranks, machine.ranks_per_core,
                     TileBytesFor(topology.size(), servers > 1 || !in_memory, 2 * any.latency,
-                                 kDefaultBufferBytes));
+                                 config::kDefaultBufferBytes));
 
   if (collective == Collective::kBroadcast && algorithm == kRing) {
     const double tiles = estimate.TilesOf(size);
@@ -174,9 +179,9 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
     estimate.Swap(any, DoublingHops(ranks), 1, size);
     estimate.Sum(2 * std::log2(ranks) * size, 1);
   } else if (algorithm == kTree || algorithm == kTreeDoubling) {
-    // In shared memory a leader copies only what it cannot lend, say half, while the others read.
-    const bool lends = collective == Collective::kBroadcast && in_memory;
-    estimate.Star(inside, local, lends ? size / 2 : size, lends ? 0 : 1);
+    // In shared memory a leader copies only what is not zero-copy, say half, while the others read.
+    const bool zero_copy = collective == Collective::kBroadcast && in_memory;
+    estimate.Star(inside, local, zero_copy ? size / 2 : size, zero_copy ? 0 : 1);
     if (collective != Collective::kBroadcast)
       estimate.Sum(std::max(local, servers) * size, 1 / local);
     if (collective == Collective::kReduce) {
@@ -191,13 +196,13 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
       estimate.Star(inside, local, size);
     }
   } else {
-    const Families families = FamiliesOf(algorithm);
+    const config::Families families = FamiliesOf(algorithm);
     for (int pass = collective == Collective::kAllReduce ? 2 : 1; pass > 0; --pass) {
       if (algorithm == kMesh) {
         estimate.Rounds(any, /*ring=*/false, ranks, size);
       } else {
-        estimate.Rounds(inside, families.inner == Family::kRing, local, size, servers);
-        estimate.Rounds(outside, families.outer == Family::kRing, servers, size / local);
+        estimate.Rounds(inside, families.inner == config::Family::kRing, local, size, servers);
+        estimate.Rounds(outside, families.outer == config::Family::kRing, servers, size / local);
       }
     }
     if (collective == Collective::kAllReduce || collective == Collective::kReduceScatter ||
@@ -230,4 +235,4 @@ Algorithm Select(const Request& request, const Topology& topology, const Machine
   return fastest_on(machine);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

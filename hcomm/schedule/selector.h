@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/algo_choice.h"
+#include "hcomm/config/algo_choice.h"
 #include "hcomm/schedule/algorithms.h"
 
-namespace hcclx {
+namespace hcclx::schedule {
 
 // In seconds.
 struct LinkModel {
@@ -25,13 +25,13 @@ LinkModel NetworkModelFor(double round_trip);
 struct Machine {
   LinkModel inside = kSharedMemoryModel;
   LinkModel outside = kNetworkModel;
-  double ranks_per_core = 1;  // On the most crowded host; at least 1.
+  double ranks_per_core = 1;  // On the most oversubscribed host; at least 1.
 };
 
 struct Request {
   Collective collective = Collective::kAllReduce;
   uint64_t bytes = 0;  // Of the larger buffer.
-  Families forced;
+  config::Families forced;
   bool round_once_per_level = false;  // Half precision, which a ring would round at every hop.
   bool rank_order = false;            // HCCL_DETERMINISTIC=strict.
   bool inexact = false;               // The order of the reduction shows in its result.
@@ -47,4 +47,4 @@ double EstimateSeconds(Collective collective, Algorithm algorithm, uint64_t byte
 // The candidate with the lowest estimate. A measured network never changes an inexact result.
 Algorithm Select(const Request& request, const Topology& topology, const Machine& machine);
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace hcclx {
+namespace hcclx::schedule {
 
 inline constexpr size_t kSmallestTile = 4 << 10;
 // Each way on a link, with a slot for each.
@@ -34,4 +34,4 @@ inline size_t TileBytesFor(size_t ranks, bool networked, double round_trip, uint
   return std::bit_floor(std::min(wanted, allowed));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-namespace hcclx {
+namespace hcclx::schedule {
 
 Topology::Topology(std::span<const uint32_t> labels) {
   std::unordered_map<uint32_t, uint32_t> server_of_label;
@@ -23,4 +23,4 @@ Topology Topology::Even(uint32_t ranks, uint32_t servers) {
   return Topology(labels);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

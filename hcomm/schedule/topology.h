@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-namespace hcclx {
+namespace hcclx::schedule {
 
 // Which ranks share a server. Servers are ordered by their lowest rank, and may differ in size.
 class Topology {
@@ -26,4 +26,4 @@ class Topology {
   uint32_t largest_server_ = 0;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::schedule

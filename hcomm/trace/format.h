@@ -6,7 +6,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace hcclx {
+namespace hcclx::trace {
 
 inline constexpr char kTraceSuffix[] = ".hcclx-trace";
 inline constexpr std::array<char, 8> kTraceMagic = {'H', 'C', 'C', 'L', 'X', 'T', 'R', 'C'};
@@ -40,7 +40,7 @@ struct TraceMember {
   std::array<char, 128> name{};
 };
 
-// A call, or a stretch of time within one.
+// A call, or an interval within one.
 struct TraceRecord {
   enum class Kind : uint8_t { kRunning, kDone, kFailed, kWait, kAway };
 
@@ -52,7 +52,7 @@ struct TraceRecord {
   int64_t moving = 0;  // The part of a call that was spent on data.
   uint64_t sequence = 0;
   uint64_t count = 0;
-  uint32_t call = 0;        // Shared by a call and its stretches.
+  uint32_t call = 0;        // Shared by a call and its intervals.
   uint32_t member = 0;      // A member's serial.
   uint32_t peer = kNoPeer;  // Of a message or a wait: a rank in the job.
   uint32_t root = 0;
@@ -69,4 +69,4 @@ static_assert(std::endian::native == std::endian::little);
 static_assert(sizeof(TraceHeader) == 112 && sizeof(TraceMember) == 176 &&
               sizeof(TraceRecord) == 72);
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

@@ -16,7 +16,7 @@
 #include "base/text.h"
 #include "hcomm/bootstrap/identity.h"
 
-namespace hcclx {
+namespace hcclx::trace {
 namespace {
 
 constexpr size_t kRecordsOffset = sizeof(TraceHeader) + kTraceMembers * sizeof(TraceMember);
@@ -27,10 +27,10 @@ TraceHeader MakeHeader(uint64_t records) {
   const std::chrono::nanoseconds wall = std::chrono::system_clock::now().time_since_epoch();
   TraceHeader header = {.pid = static_cast<uint32_t>(getpid()),
                         .records = records,
-                        .clock = StableHash(MachineId(), time_namespace.st_ino),
+                        .clock = StableHash(bootstrap::MachineId(), time_namespace.st_ino),
                         .opened = TraceNow(),
                         .opened_wall = wall.count()};
-  HostName().copy(header.host.data(), header.host.size());
+  bootstrap::HostName().copy(header.host.data(), header.host.size());
   return header;
 }
 
@@ -121,4 +121,4 @@ void TraceFile::Store(TraceRecord& record) {
   slot.kind = record.kind;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

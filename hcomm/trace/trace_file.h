@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "hcomm/trace/format.h"
 
-namespace hcclx {
+namespace hcclx::trace {
 
 inline int64_t TraceNow() {
   return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
@@ -48,4 +48,4 @@ class TraceFile {
   uint64_t last_record_ = 0;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

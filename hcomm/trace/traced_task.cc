@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-namespace hcclx {
+namespace hcclx::trace {
 namespace {
 
 using Kind = TraceRecord::Kind;
@@ -23,14 +23,14 @@ std::atomic<uint32_t> calls{0};
 
 }  // namespace
 
-CallTrace::CallTrace(const Ledger& ledger, int32_t device, const Call& call)
-    : membership_(ledger.membership()),
-      target_(TraceTargetOf(ledger, device)),
+CallTrace::CallTrace(const health::CommHealth& health, int32_t device, const Call& call)
+    : membership_(health.membership),
+      target_(TraceTargetOf(health, device)),
       call_{.sequence = call.signature.sequence,
             .count = call.signature.count,
             .call = ++calls,
             .member = target_.member,
-            .peer = call.lane() == Lane::kMessage ? membership_.job_ranks[call.peer] : kNoPeer,
+            .peer = call.is_message() ? membership_.job_ranks[call.peer] : kNoPeer,
             .root = call.signature.root,
             .operation = call.signature.operation,
             .type = call.signature.type,
@@ -55,21 +55,23 @@ void CallTrace::BeforePoll() {
   NoteAbsence(call_.end, poll_began_);
 }
 
-void CallTrace::AfterPoll(Progress progress, const Obstacle& obstacle, const absl::Status& error) {
+void CallTrace::AfterPoll(device::Progress progress, const WaitReason& wait_reason,
+                          const absl::Status& error) {
   if (!target_.file) return;
   call_.end = TraceNow();
-  if (progress == Progress::kBlocked) {
-    const uint32_t peer =
-        obstacle.kind == Obstacle::Kind::kQueued ? kNoPeer : membership_.job_ranks[obstacle.peer];
+  if (progress == device::Progress::kBlocked) {
+    const uint32_t peer = wait_reason.kind == WaitReason::Kind::kQueued
+                              ? kNoPeer
+                              : membership_.job_ranks[wait_reason.peer];
     if (peer != wait_.peer) EndWait(poll_began_);
-    if (wait_.begin == 0) wait_ = Stretch(Kind::kWait, poll_began_, poll_began_, peer);
+    if (wait_.begin == 0) wait_ = Interval(Kind::kWait, poll_began_, poll_began_, peer);
     // A poll that finds nothing to do takes next to no time, unless the process stopped in it.
     NoteAbsence(poll_began_, call_.end);
   } else {
     EndWait(poll_began_);
     call_.moving += call_.end - poll_began_;
   }
-  if (progress == Progress::kDone) {
+  if (progress == device::Progress::kDone) {
     call_.kind = error.ok() ? Kind::kDone : Kind::kFailed;
     call_.result = HcclCodeOf(error);
   } else if (call_.end - stored_at_ < kStoreEvery) {
@@ -80,7 +82,7 @@ void CallTrace::AfterPoll(Progress progress, const Obstacle& obstacle, const abs
   target_.file->Store(call_);
 }
 
-TraceRecord CallTrace::Stretch(Kind kind, int64_t begin, int64_t end, uint32_t peer) const {
+TraceRecord CallTrace::Interval(Kind kind, int64_t begin, int64_t end, uint32_t peer) const {
   return {.begin = begin,
           .end = end,
           .call = call_.call,
@@ -92,7 +94,7 @@ TraceRecord CallTrace::Stretch(Kind kind, int64_t begin, int64_t end, uint32_t p
 void CallTrace::NoteAbsence(int64_t begin, int64_t end) {
   if (end - begin < kAway) return;
   EndWait(begin);
-  TraceRecord away = Stretch(Kind::kAway, begin, end, kNoPeer);
+  TraceRecord away = Interval(Kind::kAway, begin, end, kNoPeer);
   target_.file->Store(away);
 }
 
@@ -112,4 +114,4 @@ void CallTrace::EndWait(int64_t end) {
   wait_.begin = 0;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

@@ -5,32 +5,33 @@
 #include <memory>
 #include <utility>
 
-#include "hcomm/executor/obstacle.h"
-#include "hcomm/health/call.h"
+#include "device/stream/stream.h"
 #include "hcomm/trace/tracing.h"
-#include "transport/device/stream.h"
+#include "hcomm/types/call.h"
+#include "hcomm/types/wait_reason.h"
 
-namespace hcclx {
+namespace hcclx::trace {
 
 // Divides a call's time between moving data, waiting, and not being run at all.
 class CallTrace {
  public:
-  // The ledger must outlive it.
-  CallTrace(const Ledger& ledger, int32_t device, const Call& call);
+  // The health must outlive it.
+  CallTrace(const health::CommHealth& health, int32_t device, const Call& call);
   ~CallTrace();
   CallTrace(const CallTrace&) = delete;
   CallTrace& operator=(const CallTrace&) = delete;
 
   void BeforePoll();
-  void AfterPoll(Progress progress, const Obstacle& obstacle, const absl::Status& error);
+  void AfterPoll(device::Progress progress, const WaitReason& wait_reason,
+                 const absl::Status& error);
 
  private:
-  TraceRecord Stretch(TraceRecord::Kind kind, int64_t begin, int64_t end, uint32_t peer) const;
+  TraceRecord Interval(TraceRecord::Kind kind, int64_t begin, int64_t end, uint32_t peer) const;
   void NoteAbsence(int64_t begin, int64_t end);
   void KeepWait(int64_t end);
   void EndWait(int64_t end);
 
-  const Membership& membership_;
+  const health::Membership& membership_;
   const TraceTarget target_;
   TraceRecord call_;
   TraceRecord wait_;  // Under way if its `begin` is not zero.
@@ -41,21 +42,22 @@ class CallTrace {
 
 // `Plain` is a Task with Keep, call and obstacle.
 template <typename Plain>
-class TracedTask final : public Task {
+class TracedTask final : public device::Task {
  public:
   template <typename... Args>
-  TracedTask(Ledger& ledger, int32_t device, Args&&... args)
-      : plain_(std::make_unique<Plain>(ledger, std::forward<Args>(args)...)),
-        trace_(ledger, device, plain_->call()) {}
+  TracedTask(health::CommHealth& health, int32_t device, Args&&... args)
+      : plain_(std::make_unique<Plain>(health, std::forward<Args>(args)...)),
+        trace_(health, device, plain_->call()) {}
 
   void Keep(auto&&... owners) { plain_->Keep(std::forward<decltype(owners)>(owners)...); }
   void Visit(const Visitor& visit) const override { visit(*plain_); }
 
-  Progress Poll(absl::Status& error) override {
+  device::Progress Poll(absl::Status& error) override {
     trace_.BeforePoll();
-    const Progress progress = plain_->Poll(error);
+    const device::Progress progress = plain_->Poll(error);
     // Once a call is done, its obstacle belongs to the next one.
-    trace_.AfterPoll(progress, progress == Progress::kBlocked ? plain_->obstacle() : Obstacle(),
+    trace_.AfterPoll(progress,
+                     progress == device::Progress::kBlocked ? plain_->wait_reason() : WaitReason(),
                      error);
     return progress;
   }
@@ -65,4 +67,4 @@ class TracedTask final : public Task {
   CallTrace trace_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

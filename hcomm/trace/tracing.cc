@@ -5,12 +5,12 @@
 #include <mutex>
 
 #include "base/lifetime.h"
-#include "base/settings.h"
+#include "hcomm/config/settings.h"
 
-namespace hcclx {
+namespace hcclx::trace {
 namespace {
 
-struct Switch {
+struct TraceState {
   void Publish() const {
     internal::tracing = of_profiler ? !profiles.empty() : of_variable != nullptr;
   }
@@ -33,9 +33,9 @@ absl::Status NoProfiler() {
 
 }  // namespace
 
-absl::Status JoinTrace(const Ledger& ledger, int32_t device) {
-  HCCLX_ASSIGN_OR_RETURN(const TraceSettings settings, ReadTraceSettings());
-  Switch& state = ProcessWide<Switch>();
+absl::Status JoinTrace(const health::CommHealth& health, int32_t device) {
+  HCCLX_ASSIGN_OR_RETURN(const config::TraceSettings settings, config::ReadTraceSettings());
+  TraceState& state = ProcessWide<TraceState>();
   std::unique_lock lock(state.mutex);
   if (!state.of_variable && !settings.directory.empty()) {
     auto file = TraceFile::Create(settings.directory, settings.records);
@@ -47,31 +47,31 @@ absl::Status JoinTrace(const Ledger& ledger, int32_t device) {
   state.Publish();
   lock.unlock();
   // So that a rank which never makes a call is in the trace too.
-  TraceTargetOf(ledger, device);
+  TraceTargetOf(health, device);
   return absl::OkStatus();
 }
 
-TraceTarget TraceTargetOf(const Ledger& ledger, int32_t device) {
-  Switch& state = ProcessWide<Switch>();
+TraceTarget TraceTargetOf(const health::CommHealth& health, int32_t device) {
+  TraceState& state = ProcessWide<TraceState>();
   const std::lock_guard lock(state.mutex);
   const std::shared_ptr<TraceFile> file = state.FileFor(device);
   if (!file) return {};
-  const Membership& membership = ledger.membership();
-  const Roster& roster = ledger.node()->roster();
-  TraceMember member = {.job = roster.job,
+  const health::Membership& membership = health.membership;
+  const bootstrap::PeerTable& peer_table = health.namer().peer_table;
+  TraceMember member = {.job = peer_table.job,
                         .communicator = membership.id,
                         .rank = membership.rank,
                         .size = static_cast<uint32_t>(membership.job_ranks.size()),
-                        .job_rank = roster.rank,
-                        .job_size = static_cast<uint32_t>(roster.members.size()),
+                        .job_rank = peer_table.rank,
+                        .job_size = static_cast<uint32_t>(peer_table.members.size()),
                         .device = device};
   membership.name.copy(member.name.data(), member.name.size());
   return {file, file->AddMember(member)};
 }
 
 absl::Status OpenProfiler(const std::string& directory) {
-  HCCLX_ASSIGN_OR_RETURN(const TraceSettings settings, ReadTraceSettings());
-  Switch& state = ProcessWide<Switch>();
+  HCCLX_ASSIGN_OR_RETURN(const config::TraceSettings settings, config::ReadTraceSettings());
+  TraceState& state = ProcessWide<TraceState>();
   const std::lock_guard lock(state.mutex);
   if (state.of_profiler) {
     return AclError(ACL_ERROR_REPEAT_INITIALIZE, "the profiler is already initialized");
@@ -84,7 +84,7 @@ absl::Status OpenProfiler(const std::string& directory) {
 }
 
 absl::Status CloseProfiler() {
-  Switch& state = ProcessWide<Switch>();
+  TraceState& state = ProcessWide<TraceState>();
   const std::lock_guard lock(state.mutex);
   if (!state.of_profiler) return NoProfiler();
   state.of_profiler = nullptr;
@@ -94,7 +94,7 @@ absl::Status CloseProfiler() {
 }
 
 absl::Status StartProfile(const void* profile, std::set<int32_t> devices) {
-  Switch& state = ProcessWide<Switch>();
+  TraceState& state = ProcessWide<TraceState>();
   const std::lock_guard lock(state.mutex);
   if (!state.of_profiler) return NoProfiler();
   if (!state.profiles.emplace(profile, std::move(devices)).second) {
@@ -105,7 +105,7 @@ absl::Status StartProfile(const void* profile, std::set<int32_t> devices) {
 }
 
 absl::Status StopProfile(const void* profile) {
-  Switch& state = ProcessWide<Switch>();
+  TraceState& state = ProcessWide<TraceState>();
   const std::lock_guard lock(state.mutex);
   if (!state.of_profiler) return NoProfiler();
   if (state.profiles.erase(profile) == 0) {
@@ -115,4 +115,4 @@ absl::Status StopProfile(const void* profile) {
   return absl::OkStatus();
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

@@ -8,10 +8,10 @@
 #include <string>
 
 #include "base/status.h"
-#include "hcomm/health/ledger.h"
+#include "hcomm/health/comm_health.h"
 #include "hcomm/trace/trace_file.h"
 
-namespace hcclx {
+namespace hcclx::trace {
 
 namespace internal {
 inline std::atomic<bool> tracing{false};
@@ -21,13 +21,13 @@ inline std::atomic<bool> tracing{false};
 inline bool Tracing() { return internal::tracing.load(std::memory_order_relaxed); }
 
 // Call for each new communicator. Starts tracing if HCCLX_TRACE asks for it.
-absl::Status JoinTrace(const Ledger& ledger, int32_t device);
+absl::Status JoinTrace(const health::CommHealth& health, int32_t device);
 
 struct TraceTarget {
   std::shared_ptr<TraceFile> file;  // Null if the device's calls are not traced.
   uint32_t member = 0;
 };
-TraceTarget TraceTargetOf(const Ledger& ledger, int32_t device);
+TraceTarget TraceTargetOf(const health::CommHealth& health, int32_t device);
 
 // Between these two, calls go to `directory`, and only on devices of a profile that has started.
 absl::Status OpenProfiler(const std::string& directory);
@@ -35,4 +35,4 @@ absl::Status CloseProfiler();
 absl::Status StartProfile(const void* profile, std::set<int32_t> devices);
 absl::Status StopProfile(const void* profile);
 
-}  // namespace hcclx
+}  // namespace hcclx::trace

@@ -41,8 +41,8 @@ TEST(Backoff, SleepsWhenEveryWaitCostsATimeSlice) {
   EXPECT_GT(yields, 0);
 }
 
-TEST(Backoff, InACrowdSamplingStillFindsYieldsThatAreLate) {
-  const Backoff::Crowding crowding(4);
+TEST(Backoff, WhenOversubscribedSamplingStillFindsLateYields) {
+  const Backoff::Oversubscription oversubscription(4);
   std::thread([] {
     int waits = 0;
     for (; waits < 100; ++waits) {

@@ -1,4 +1,4 @@
-// The suites run on cards if they are started with HCCLX_DEVICE=cuda.
+// The suites run on GPUs if they are started with HCCLX_DEVICE=cuda.
 #pragma once
 
 #include <cstdlib>

@@ -20,7 +20,7 @@
 
 namespace hcclx::test {
 
-struct Meeting {
+struct SharedState {
   pthread_barrier_t barrier;
   HcclRootInfo root_info;
   std::array<uint64_t, 64> values;
@@ -106,10 +106,11 @@ void AwaitAll(std::set<pid_t> children, const Job& job) {
 }
 
 std::vector<uint64_t> Exchange(const Rank& rank, uint64_t value) {
-  rank.meeting->values.at(rank.id) = value;
-  rank.Meet();
-  std::vector<uint64_t> values(&rank.meeting->values[0], &rank.meeting->values[0] + rank.size);
-  rank.Meet();
+  rank.shared_state->values.at(rank.id) = value;
+  rank.Barrier();
+  std::vector<uint64_t> values(&rank.shared_state->values[0],
+                               &rank.shared_state->values[0] + rank.size);
+  rank.Barrier();
   return values;
 }
 
@@ -128,16 +129,16 @@ testing::AssertionResult Refused(int result, int expected, const std::string& ca
   return testing::AssertionFailure() << "got " << result << " with \"" << text << "\"";
 }
 
-void Rank::Meet() const { pthread_barrier_wait(&meeting->barrier); }
+void Rank::Barrier() const { pthread_barrier_wait(&shared_state->barrier); }
 
 HcclRootInfo Rank::ShareRootInfo() const {
   // Any rank may make it.
   if (id + 1 == size) {
-    EXPECT_OK(HcclGetRootInfo(&meeting->root_info));
+    EXPECT_OK(HcclGetRootInfo(&shared_state->root_info));
   }
-  Meet();
-  const HcclRootInfo info = meeting->root_info;
-  Meet();
+  Barrier();
+  const HcclRootInfo info = shared_state->root_info;
+  Barrier();
   return info;
 }
 
@@ -155,13 +156,13 @@ void Rank::Synchronize() const { EXPECT_OK(aclrtSynchronizeStream(stream)); }
 void RunJob(const Job& job, const std::function<void(Rank&)>& body) {
   if (testing::Test::HasFailure()) return;
   void* shared =
-      mmap(nullptr, sizeof(Meeting), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+      mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(shared, MAP_FAILED);
-  auto* meeting = static_cast<Meeting*>(shared);
+  auto* shared_state = static_cast<SharedState*>(shared);
   pthread_barrierattr_t attributes;
   pthread_barrierattr_init(&attributes);
   pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-  pthread_barrier_init(&meeting->barrier, &attributes, job.size);
+  pthread_barrier_init(&shared_state->barrier, &attributes, job.size);
   const std::string table = WriteTable(job);
 
   std::fflush(nullptr);
@@ -177,14 +178,14 @@ void RunJob(const Job& job, const std::function<void(Rank&)>& body) {
     std::vector<std::thread> threads;
     threads.reserve(per_process);
     for (uint32_t id = first; id < first + per_process; ++id) {
-      threads.emplace_back([&, id] { Play(job, {id, job.size, table, meeting}, body); });
+      threads.emplace_back([&, id] { Play(job, {id, job.size, table, shared_state}, body); });
     }
     for (std::thread& thread : threads) thread.join();
     std::exit(0);  // Not _exit: the sanitizers report on the way out.
   }
   AwaitAll(children, job);
   std::remove(table.c_str());
-  munmap(shared, sizeof(Meeting));
+  munmap(shared, sizeof(SharedState));
 }
 
 }  // namespace hcclx::test

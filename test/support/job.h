@@ -32,12 +32,12 @@ struct Job {
   bool connects = true;  // Otherwise Rank::comm is left null.
 };
 
-struct Meeting;
+struct SharedState;
 
 // A thread that is bound to device `id`.
 struct Rank {
   // Waits for all ranks, without the library's help.
-  void Meet() const;
+  void Barrier() const;
   // Every rank calls it, and gets the same new one.
   HcclRootInfo ShareRootInfo() const;
   // Whether every rank passes the same value.
@@ -49,7 +49,7 @@ struct Rank {
   uint32_t id;
   uint32_t size;
   std::string table;  // The path of a rank table for this job.
-  Meeting* meeting;
+  SharedState* shared_state;
   aclrtStream stream = nullptr;
   HcclComm comm = nullptr;  // Destroyed after the body.
 };

@@ -1,4 +1,4 @@
-# Adds the CUDA device to hcclx_core if a toolkit works here. Only its headers and compiler are used:
+# Adds the CUDA device to hcclx_device if a toolkit works here. Only its headers and compiler are used:
 # the driver is opened at run time.
 set(HCCLX_CUDA AUTO CACHE STRING "Build the CUDA device: ON, OFF, or AUTO for if nvcc works")
 set(HCCLX_CUDA_CODE "sm_80,sm_90" CACHE STRING "GPUs that get machine code; others compile at first use")
@@ -22,12 +22,12 @@ endif()
 message(STATUS "hcclx CUDA device: ${hcclx_has_cuda}")
 
 if(NOT hcclx_has_cuda)
-  target_sources(hcclx_core PRIVATE transport/device/no_cuda.cc)
+  target_sources(hcclx_device PRIVATE cuda/no_cuda.cc)
   return()
 endif()
 
-set(cuda_dir ${PROJECT_SOURCE_DIR}/transport/device/cuda)
-set(kernel_image ${PROJECT_BINARY_DIR}/generated/kernel_image)
+set(cuda_dir ${PROJECT_SOURCE_DIR}/device/cuda)
+set(kernel_image ${CMAKE_CURRENT_BINARY_DIR}/kernel_image)
 add_custom_command(OUTPUT ${kernel_image}.c
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -Xfatbin -compress-all
     -arch=compute_75 -code=compute_75,${HCCLX_CUDA_CODE}
@@ -39,5 +39,5 @@ add_custom_command(OUTPUT ${kernel_image}.c
 set_source_files_properties(${kernel_image}.c PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(${cuda_dir}/cuda_gpu.cc ${cuda_dir}/driver.cc
   PROPERTIES INCLUDE_DIRECTORIES "${CUDAToolkit_INCLUDE_DIRS}")
-target_sources(hcclx_core PRIVATE ${cuda_dir}/cuda_gpu.cc ${cuda_dir}/driver.cc ${kernel_image}.c)
-target_link_libraries(hcclx_core PUBLIC ${CMAKE_DL_LIBS})
+target_sources(hcclx_device PRIVATE ${cuda_dir}/cuda_gpu.cc ${cuda_dir}/driver.cc ${kernel_image}.c)
+target_link_libraries(hcclx_device PUBLIC ${CMAKE_DL_LIBS})

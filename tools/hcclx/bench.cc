@@ -11,9 +11,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/clock.h"
-#include "base/data_type.h"
 #include "hccl/hcclx.h"
-#include "hcomm/bootstrap/meeting.h"
+#include "hcomm/bootstrap/rendezvous_spec.h"
+#include "hcomm/types/data_type.h"
 #include "tools/hcclx/bench_data.h"
 #include "tools/hcclx/bench_operators.h"
 #include "tools/hcclx/json_output.h"
@@ -368,7 +368,7 @@ absl::StatusOr<int> Bench(const BenchOptions& options) {
   HCCLX_ASSIGN_OR_RETURN(const std::vector<uint64_t> sizes, SweepSizes(options));
 
   if (options.threads) return RunThreads(options, *op, job, sizes);
-  if (!UnderLauncher()) {
+  if (!bootstrap::UnderLauncher()) {
     RunOptions run{.command = options.command_line, .ranks = options.ranks};
     run.command[0] = "/proc/self/exe";
     return Run(run);

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "base/data_type.h"
+#include "hcomm/types/data_type.h"
 
 namespace hcclx {
 namespace {

@@ -6,9 +6,9 @@
 #include <memory>
 #include <string_view>
 
-#include "base/settings.h"
 #include "base/status.h"
 #include "hcomm/bootstrap/rank_table.h"
+#include "hcomm/config/settings.h"
 #include "tools/hcclx/bench.h"
 #include "tools/hcclx/plan.h"
 #include "tools/hcclx/run.h"
@@ -33,7 +33,7 @@ Options& Bind(CLI::App& command, Action& action, absl::StatusOr<int> (*run)(cons
 void AddRun(CLI::App& app, Action& action, std::vector<std::string> program) {
   CLI::App& command = *app.add_subcommand("run", "Start the ranks of a job on this host");
   RunOptions& options = Bind(command, action, Run);
-  const CLI::Range per_host(uint32_t{1}, kMaxDeviceCount);
+  const CLI::Range per_host(uint32_t{1}, config::kMaxDeviceCount);
   auto* ranks =
       command.add_option("-n,--ranks", options.ranks, "Start a new job of this many ranks")
           ->check(per_host);
@@ -65,7 +65,7 @@ void AddBench(CLI::App& app, Action& action, std::vector<std::string> command_li
       ->required()
       ->check(CLI::IsMember(BenchOperatorNames()));
   command.add_option("-p,--npus", options.ranks, "Ranks to start, if there is no launcher (8)")
-      ->check(CLI::Range(uint32_t{1}, kMaxDeviceCount));
+      ->check(CLI::Range(uint32_t{1}, config::kMaxDeviceCount));
   add_size("-b,--minbytes", options.min_bytes, "The first size, such as 8, 4K or 1G (64M)");
   add_size("-e,--maxbytes", options.max_bytes, "The last size (64M)");
   add_size("-i,--stepbytes", options.step_bytes, "Add this to each size (a tenth of the range)");
@@ -107,7 +107,7 @@ void AddTable(CLI::App& app, Action& action) {
   command.add_option("--hostfile", options.hostfile, "Write a table for an MPI hostfile")
       ->excludes(file);
   command.add_option("--devices", options.devices, "Devices on a host that gives no number (8)")
-      ->check(CLI::Range(uint32_t{1}, kMaxDeviceCount))
+      ->check(CLI::Range(uint32_t{1}, config::kMaxDeviceCount))
       ->excludes(file);
   command.add_option("--port", options.port, "The port on which rank 0 waits for the others")
       ->check(CLI::Range(1, 65535))
@@ -119,7 +119,7 @@ void AddTable(CLI::App& app, Action& action) {
 void AddPlan(CLI::App& app, Action& action) {
   CLI::App& command = *app.add_subcommand("plan", "Show and prove a collective, with no ranks");
   PlanOptions& options = Bind(command, action, ShowPlan);
-  const CLI::Range per_job(uint32_t{1}, kMaxTableRanks);
+  const CLI::Range per_job(uint32_t{1}, bootstrap::kMaxTableRanks);
   command.add_option("operation", options.operation, "Such as all_reduce")->required();
   command.add_option("-b,--bytes", options.bytes, "The size of the larger buffer, such as 64M")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
@@ -142,7 +142,8 @@ void AddPlan(CLI::App& app, Action& action) {
                     absl::StrCat("GB/s per rank ", where, " servers, sent plus received"))
         ->check(CLI::Range(1e-6, 1e6));
   }
-  command.add_option("--ranks-per-core", options.ranks_per_core, "On the most crowded host (1)")
+  command
+      .add_option("--ranks-per-core", options.ranks_per_core, "On the most oversubscribed host (1)")
       ->check(CLI::Range(1.0, 1e4));
   command.add_option("--algorithm", options.algorithm, "Show this one, not the selector's choice");
   command.add_flag("--json", options.json, "Print JSON");

@@ -6,12 +6,12 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "base/data_type.h"
-#include "base/settings.h"
 #include "base/text.h"
 #include "hcomm/bootstrap/rank_table.h"
-#include "hcomm/schedule/checker.h"
+#include "hcomm/config/settings.h"
 #include "hcomm/schedule/selector.h"
+#include "hcomm/schedule/verify/checker.h"
+#include "hcomm/types/data_type.h"
 #include "tools/hcclx/json_output.h"
 #include "tools/hcclx/plan_drawing.h"
 #include "tools/hcclx/table.h"
@@ -20,20 +20,17 @@
 namespace hcclx {
 namespace {
 
-struct Operation {
+struct NamedCollective {
   const char* name;
   Collective collective;
-  Families AlgoChoice::*forced;
-  bool reduces;
+
+  bool reduces() const { return kOperationTraits[static_cast<size_t>(collective)].Has(kReduces); }
 };
 
-constexpr Operation kOperations[] = {
-    {"all_reduce", Collective::kAllReduce, &AlgoChoice::all_reduce, true},
-    {"reduce_scatter", Collective::kReduceScatter, &AlgoChoice::reduce_scatter, true},
-    {"reduce", Collective::kReduce, &AlgoChoice::reduce, true},
-    {"all_gather", Collective::kAllGather, &AlgoChoice::all_gather},
-    {"broadcast", Collective::kBroadcast, &AlgoChoice::broadcast},
-    {"scatter", Collective::kScatter},
+constexpr NamedCollective kOperations[] = {
+    {"all_reduce", Collective::kAllReduce}, {"reduce_scatter", Collective::kReduceScatter},
+    {"reduce", Collective::kReduce},        {"all_gather", Collective::kAllGather},
+    {"broadcast", Collective::kBroadcast},  {"scatter", Collective::kScatter},
     {"alltoall", Collective::kAllToAll}};
 
 struct Candidate {
@@ -51,7 +48,7 @@ struct Traffic {
 };
 
 struct ScheduleStats {
-  Numerics numerics;
+  schedule::Numerics numerics;
   uint32_t steps = 0;  // Of the busiest rank.
   uint32_t hops = 0;   // The longest chain of messages that wait for each other.
   Traffic inside;
@@ -59,7 +56,7 @@ struct ScheduleStats {
 };
 
 struct Report {
-  Machine machine;
+  schedule::Machine machine;
   std::vector<Candidate> candidates;  // Fastest first.
   Candidate chosen;
   const char* why;
@@ -86,42 +83,44 @@ absl::StatusOr<HcclDataType> TypeNamed(const std::string& name) {
   return Find("data type", name, types, [](HcclDataType type) { return NameOf(type); });
 }
 
-absl::StatusOr<Topology> TopologyOf(const PlanOptions& options) {
+absl::StatusOr<schedule::Topology> TopologyOf(const PlanOptions& options) {
   if (options.rank_table.empty()) {
     if (options.ranks == 0) return Error(HCCL_E_PARA, "give --ranks or --rank-table");
     if (options.servers > options.ranks) {
       return Error(HCCL_E_PARA, options.servers, " servers need at least as many ranks");
     }
-    return Topology::Even(options.ranks, options.servers);
+    return schedule::Topology::Even(options.ranks, options.servers);
   }
-  HCCLX_ASSIGN_OR_RETURN(const RankTable table, LoadRankTable(options.rank_table, Duration(0)));
+  HCCLX_ASSIGN_OR_RETURN(const bootstrap::RankTable table,
+                         bootstrap::LoadRankTable(options.rank_table, Duration(0)));
   std::vector<uint32_t> labels(table.ranks.size());
-  std::ranges::transform(table.ranks, labels.begin(), &RankTable::Rank::server);
-  return Topology(labels);
+  std::ranges::transform(table.ranks, labels.begin(), &bootstrap::RankTable::Rank::server);
+  return schedule::Topology(labels);
 }
 
-LinkModel Adjusted(LinkModel model, const PlanOptions::Link& link) {
+schedule::LinkModel Adjusted(schedule::LinkModel model, const PlanOptions::Link& link) {
   if (link.latency) model.latency = *link.latency * 1e-6;
   if (link.bandwidth) model.per_byte = 1e-9 / *link.bandwidth;
   return model;
 }
 
 // Applies the request's constraints one by one, to see which removes each algorithm.
-std::vector<Candidate> ListCandidates(const Request& request, const Topology& topology,
-                                      const Machine& machine) {
-  const Request free = {request.collective, request.bytes};
-  Request strict = free;
+std::vector<Candidate> ListCandidates(const schedule::Request& request,
+                                      const schedule::Topology& topology,
+                                      const schedule::Machine& machine) {
+  const schedule::Request free = {request.collective, request.bytes};
+  schedule::Request strict = free;
   strict.rank_order = request.rank_order;
-  Request forced = strict;
+  schedule::Request forced = strict;
   forced.forced = request.forced;
   std::vector<Candidate> candidates;
-  for (const Algorithm algorithm : Candidates(free, topology)) {
-    const auto permits = [&](const Request& constraints) {
-      return std::ranges::count(Candidates(constraints, topology), algorithm) > 0;
+  for (const Algorithm algorithm : schedule::Candidates(free, topology)) {
+    const auto permits = [&](const schedule::Request& constraints) {
+      return std::ranges::count(schedule::Candidates(constraints, topology), algorithm) > 0;
     };
     candidates.push_back(
         {algorithm, NameOf(request.collective, algorithm),
-         EstimateSeconds(request.collective, algorithm, request.bytes, topology, machine),
+         schedule::EstimateSeconds(request.collective, algorithm, request.bytes, topology, machine),
          permits(request)   ? ""
          : !permits(strict) ? "HCCL_DETERMINISTIC=strict"
          : !permits(forced) ? "HCCL_ALGO"
@@ -131,33 +130,34 @@ std::vector<Candidate> ListCandidates(const Request& request, const Topology& to
   return candidates;
 }
 
-uint32_t LongestChain(const Trace& trace) {
-  std::vector<uint32_t> hops(trace.events.size());
+uint32_t LongestChain(const schedule::Simulation& simulation) {
+  std::vector<uint32_t> hops(simulation.events.size());
   uint32_t longest = 0;
-  for (const uint32_t event : trace.order) {
-    for (const auto& [operand, writer] : trace.SourcesOf(event)) {
-      if (writer == Trace::kNone) continue;
-      hops[event] = std::max(hops[event], hops[writer] + (operand.space == Space::kPeer ? 1 : 0));
+  for (const uint32_t event : simulation.order) {
+    for (const auto& [operand, writer] : simulation.SourcesOf(event)) {
+      if (writer == schedule::Simulation::kNone) continue;
+      hops[event] =
+          std::max(hops[event], hops[writer] + (operand.space == schedule::Space::kPeer ? 1 : 0));
     }
     longest = std::max(longest, hops[event]);
   }
   return longest;
 }
 
-ScheduleStats Measure(const Trace& trace, const Topology& topology, uint64_t bytes,
-                      Numerics numerics) {
-  ScheduleStats stats = {.numerics = numerics, .hops = LongestChain(trace)};
-  const double chunk_bytes = static_cast<double>(bytes) / trace.chunks;
-  for (uint32_t rank = 0; rank < trace.ranks; ++rank) {
-    const uint32_t end = trace.first_event[rank + 1];
-    stats.steps = std::max(stats.steps, end - trace.first_event[rank]);
-    std::vector<uint32_t> chunks_to(trace.ranks);
-    for (uint32_t event = trace.first_event[rank]; event < end; ++event) {
-      for (const Trace::Port& port : trace.DestinationsOf(event)) {
-        if (port.operand.space == Space::kPeer) ++chunks_to[port.operand.index];
+ScheduleStats Measure(const schedule::Simulation& simulation, const schedule::Topology& topology,
+                      uint64_t bytes, schedule::Numerics numerics) {
+  ScheduleStats stats = {.numerics = numerics, .hops = LongestChain(simulation)};
+  const double chunk_bytes = static_cast<double>(bytes) / simulation.chunks;
+  for (uint32_t rank = 0; rank < simulation.ranks; ++rank) {
+    const uint32_t end = simulation.first_event[rank + 1];
+    stats.steps = std::max(stats.steps, end - simulation.first_event[rank]);
+    std::vector<uint32_t> chunks_to(simulation.ranks);
+    for (uint32_t event = simulation.first_event[rank]; event < end; ++event) {
+      for (const schedule::Simulation::Port& port : simulation.DestinationsOf(event)) {
+        if (port.operand.space == schedule::Space::kPeer) ++chunks_to[port.operand.index];
       }
     }
-    for (uint32_t peer = 0; peer < trace.ranks; ++peer) {
+    for (uint32_t peer = 0; peer < simulation.ranks; ++peer) {
       if (chunks_to[peer] == 0) continue;
       Traffic& level =
           topology.server_of(peer) == topology.server_of(rank) ? stats.inside : stats.between;
@@ -182,7 +182,7 @@ std::string FormatTime(double seconds) {
                          : absl::StrFormat("%.2f us", seconds * 1e6);
 }
 
-void PrintText(const Report& report, const Topology& topology) {
+void PrintText(const Report& report, const schedule::Topology& topology) {
   absl::PrintF("Algorithm: %s, %s\n\n  %-14s %12s\n", report.chosen.name, report.why, "algorithm",
                "model time");
   for (const Candidate& candidate : report.candidates) {
@@ -191,7 +191,8 @@ void PrintText(const Report& report, const Topology& topology) {
                  *candidate.ruled_out_by == '\0' ? "" : "  ruled out by ", candidate.ruled_out_by);
   }
   const ScheduleStats stats = report.stats.value_or(ScheduleStats());
-  const auto level = [&](const char* name, const LinkModel& model, const Traffic& traffic) {
+  const auto level = [&](const char* name, const schedule::LinkModel& model,
+                         const Traffic& traffic) {
     absl::PrintF("%s (%s, %.4g GB/s)", name, FormatTime(model.latency), 1e-9 / model.per_byte);
     if (report.stats) {
       absl::PrintF(": %d links, %s on the busiest, %s in all", traffic.links,
@@ -205,7 +206,7 @@ void PrintText(const Report& report, const Topology& topology) {
     level("Between servers", report.machine.outside, stats.between);
   }
   if (!report.stats) {
-    absl::PrintF("Not proved: the checker takes up to %d ranks.\n", kMaxTracedRanks);
+    absl::PrintF("Not proved: the checker takes up to %d ranks.\n", schedule::kMaxSimulatedRanks);
     return;
   }
   absl::PrintF("Steps per tile: %d on the busiest rank; data makes up to %d hops\n", stats.steps,
@@ -227,7 +228,7 @@ Json TrafficJson(const Traffic& traffic) {
           {"bytes", whole(traffic.total)}};
 }
 
-void PrintJson(const Report& report, const Topology& topology) {
+void PrintJson(const Report& report, const schedule::Topology& topology) {
   Json all = {{"version", 1},
               {"ranks", topology.size()},
               {"servers", topology.servers().size()},
@@ -250,19 +251,22 @@ void PrintJson(const Report& report, const Topology& topology) {
   absl::PrintF("%s\n", ToText(all));
 }
 
-absl::StatusOr<Report> Choose(const PlanOptions& options, const Operation& operation,
-                              const Topology& topology) {
+absl::StatusOr<Report> Choose(const PlanOptions& options, const NamedCollective& operation,
+                              const schedule::Topology& topology) {
   HCCLX_ASSIGN_OR_RETURN(const HcclDataType type, TypeNamed(options.datatype));
-  HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
-  const Request request = {
+  HCCLX_ASSIGN_OR_RETURN(const config::Settings settings, config::ReadSettings());
+  const schedule::Request request = {
       .collective = operation.collective,
       .bytes = options.bytes,
-      .forced = operation.forced == nullptr ? Families() : settings.algo.*operation.forced,
-      .round_once_per_level = operation.reduces && IsHalfPrecision(type),
-      .rank_order = operation.reduces && settings.determinism == Determinism::kStrict};
-  const Machine machine = {
-      Adjusted(settings.transport == "tcp" ? kNetworkModel : kSharedMemoryModel, options.inside),
-      Adjusted(kNetworkModel, options.between), options.ranks_per_core};
+      .forced = settings.algo[static_cast<size_t>(operation.collective)],
+      .round_once_per_level = operation.reduces() && IsHalfPrecision(type),
+      .rank_order = operation.reduces() && settings.determinism == config::Determinism::kStrict,
+      .inexact = operation.reduces() && IsFloat(type),
+      .ignore_cores = operation.reduces() && settings.determinism > config::Determinism::kOff};
+  const schedule::Machine machine = {
+      Adjusted(settings.transport == "tcp" ? schedule::kNetworkModel : schedule::kSharedMemoryModel,
+               options.inside),
+      Adjusted(schedule::kNetworkModel, options.between), options.ranks_per_core};
   // The flags' ranges let NaN through.
   if (std::isnan(machine.inside.latency + machine.inside.per_byte + machine.outside.latency +
                  machine.outside.per_byte + machine.ranks_per_core)) {
@@ -271,21 +275,23 @@ absl::StatusOr<Report> Choose(const PlanOptions& options, const Operation& opera
   Report report = {machine, ListCandidates(request, topology, machine)};
   const bool asked = !options.algorithm.empty();
   const std::string name =
-      asked ? options.algorithm : NameOf(request.collective, Select(request, topology, machine));
+      asked ? options.algorithm
+            : NameOf(request.collective, schedule::Select(request, topology, machine));
   HCCLX_ASSIGN_OR_RETURN(report.chosen,
                          Find("algorithm", name, report.candidates, &Candidate::name));
-  report.why = asked                                      ? "as asked"
-               : Candidates(request, topology).size() > 1 ? "the fastest permitted, by the model"
-                                                          : "the only one permitted";
+  report.why = asked ? "as asked"
+               : schedule::Candidates(request, topology).size() > 1
+                   ? "the fastest permitted, by the model"
+                   : "the only one permitted";
   return report;
 }
 
 }  // namespace
 
 absl::StatusOr<int> ShowPlan(const PlanOptions& options) {
-  HCCLX_ASSIGN_OR_RETURN(const Operation operation,
-                         Find("operation", options.operation, kOperations, &Operation::name));
-  HCCLX_ASSIGN_OR_RETURN(const Topology topology, TopologyOf(options));
+  HCCLX_ASSIGN_OR_RETURN(const NamedCollective operation,
+                         Find("operation", options.operation, kOperations, &NamedCollective::name));
+  HCCLX_ASSIGN_OR_RETURN(const schedule::Topology topology, TopologyOf(options));
   if (options.root >= topology.size()) {
     return Error(HCCL_E_PARA, "--root must be below the ", topology.size(), " ranks");
   }
@@ -297,18 +303,19 @@ absl::StatusOr<int> ShowPlan(const PlanOptions& options) {
                                             FormatBytes(static_cast<double>(options.bytes)),
                                             topology.size(), topology.servers().size());
 
-  if (topology.size() <= kMaxTracedRanks) {
+  if (topology.size() <= schedule::kMaxSimulatedRanks) {
     const auto build = [&](uint32_t rank) {
-      return BuildSchedule(operation.collective, report.chosen.algorithm, topology, rank,
-                           options.root);
+      return schedule::BuildSchedule(operation.collective, report.chosen.algorithm, topology, rank,
+                                     options.root);
     };
-    HCCLX_ASSIGN_OR_RETURN(const Trace trace, RunOnPaper(topology.size(), build, kSlotDepth));
-    HCCLX_ASSIGN_OR_RETURN(const Numerics numerics,
-                           Check(trace, operation.collective, options.root));
-    report.stats = Measure(trace, topology, options.bytes, numerics);
+    HCCLX_ASSIGN_OR_RETURN(const schedule::Simulation simulation,
+                           schedule::Simulate(topology.size(), build, transport::kSlotDepth));
+    HCCLX_ASSIGN_OR_RETURN(const schedule::Numerics numerics,
+                           schedule::Check(simulation, operation.collective, options.root));
+    report.stats = Measure(simulation, topology, options.bytes, numerics);
     if (!options.svg.empty()) {
       HCCLX_RETURN_IF_ERROR(WriteFile(
-          options.svg, DrawSchedule(trace, topology, title + ", by " + report.chosen.name)));
+          options.svg, DrawSchedule(simulation, topology, title + ", by " + report.chosen.name)));
     }
   }
   if (!options.json) absl::PrintF("%s\n", title);

@@ -13,12 +13,12 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "base/settings.h"
 #include "base/text.h"
 #include "base/variable.h"
 #include "hcomm/bootstrap/host_address.h"
-#include "hcomm/bootstrap/meeting.h"
 #include "hcomm/bootstrap/rank_table.h"
+#include "hcomm/bootstrap/rendezvous_spec.h"
+#include "hcomm/config/settings.h"
 #include "tools/hcclx/supervisor.h"
 #include "tools/hcclx/table.h"
 
@@ -64,8 +64,9 @@ class PortReservation {
 absl::StatusOr<std::string> MakeLocalTable(const RunOptions& options,
                                            const PortReservation& reservation) {
   if (options.ranks == 0) return Error(HCCL_E_PARA, "give -n RANKS or --rank-table FILE");
-  if (options.ranks > kMaxDeviceCount) {
-    return Error(HCCL_E_PARA, options.ranks, " ranks are more than the limit of ", kMaxDeviceCount);
+  if (options.ranks > config::kMaxDeviceCount) {
+    return Error(HCCL_E_PARA, options.ranks, " ranks are more than the limit of ",
+                 config::kMaxDeviceCount);
   }
   if (options.servers == 0 || options.servers > options.ranks) {
     return Error(HCCL_E_PARA, "--servers must be from 1 to the number of ranks, ", options.ranks);
@@ -95,7 +96,7 @@ absl::StatusOr<std::filesystem::path> MakePrivateFolder() {
   return std::filesystem::absolute(folder);
 }
 
-absl::Status NoSuchServer(const RankTable& table, absl::string_view problem) {
+absl::Status NoSuchServer(const bootstrap::RankTable& table, absl::string_view problem) {
   constexpr size_t kListed = 8;
   std::string ids;
   for (size_t index = 0; index < std::min(kListed, table.servers.size()); ++index) {
@@ -106,13 +107,14 @@ absl::Status NoSuchServer(const RankTable& table, absl::string_view problem) {
 }
 
 // Compares with this host's name and addresses, and resolves nothing.
-absl::StatusOr<std::vector<uint32_t>> RanksOfThisHost(const RankTable& table) {
-  HCCLX_ASSIGN_OR_RETURN(const std::vector<InterfaceAddress> addresses, ListInterfaceAddresses());
+absl::StatusOr<std::vector<uint32_t>> RanksOfThisHost(const bootstrap::RankTable& table) {
+  HCCLX_ASSIGN_OR_RETURN(const std::vector<bootstrap::InterfaceAddress> addresses,
+                         bootstrap::ListInterfaceAddresses());
   char name[HOST_NAME_MAX + 1] = {};
   gethostname(name, HOST_NAME_MAX);
-  const RankTable::Server* found = nullptr;
-  for (const RankTable::Server& server : table.servers) {
-    const auto is_its = [&](const InterfaceAddress& address) {
+  const bootstrap::RankTable::Server* found = nullptr;
+  for (const bootstrap::RankTable::Server& server : table.servers) {
+    const auto is_its = [&](const bootstrap::InterfaceAddress& address) {
       return !address.loopback && address.ip == server.host_ip;
     };
     if (server.id != name && std::ranges::none_of(addresses, is_its)) continue;
@@ -123,14 +125,16 @@ absl::StatusOr<std::vector<uint32_t>> RanksOfThisHost(const RankTable& table) {
   return found->ranks;
 }
 
-absl::StatusOr<std::vector<uint32_t>> RanksToStart(const RankTable& table,
+absl::StatusOr<std::vector<uint32_t>> RanksToStart(const bootstrap::RankTable& table,
                                                    const std::string& server) {
   if (!server.empty()) {
-    const auto found = std::ranges::find(table.servers, server, &RankTable::Server::id);
+    const auto found = std::ranges::find(table.servers, server, &bootstrap::RankTable::Server::id);
     if (found != table.servers.end()) return found->ranks;
     return NoSuchServer(table, absl::StrCat("there is no server_id ", Quoted(server)));
   }
-  const auto on_loopback = [](const RankTable::Server& each) { return IsLoopback(each.host_ip); };
+  const auto on_loopback = [](const bootstrap::RankTable::Server& each) {
+    return IsLoopback(each.host_ip);
+  };
   if (table.servers.size() > 1 && !std::ranges::all_of(table.servers, on_loopback)) {
     return RanksOfThisHost(table);
   }
@@ -140,7 +144,8 @@ absl::StatusOr<std::vector<uint32_t>> RanksToStart(const RankTable& table,
 }
 
 // What the ranks share, except for the table's path. Bad settings are left for them to report.
-absl::StatusOr<Variables> JobVariables(const RankTable& table, const std::vector<uint32_t>& ranks) {
+absl::StatusOr<Variables> JobVariables(const bootstrap::RankTable& table,
+                                       const std::vector<uint32_t>& ranks) {
   const std::string size = absl::StrCat(table.ranks.size());
   // We are the innermost launcher, even under torchrun.
   Variables variables = {{"RANK_SIZE", size},
@@ -149,11 +154,12 @@ absl::StatusOr<Variables> JobVariables(const RankTable& table, const std::vector
                          {"TORCHELASTIC_USE_AGENT_STORE", ""}};
   uint32_t devices = 0;
   for (const uint32_t rank : ranks) devices = std::max(devices, table.ranks[rank].device_id + 1);
-  if (devices > kMaxDeviceCount || ranks.size() > kMaxDeviceCount) {
+  if (devices > config::kMaxDeviceCount || ranks.size() > config::kMaxDeviceCount) {
     return Error(HCCL_E_PARA, Printable(table.name), " needs more devices here than the limit of ",
-                 kMaxDeviceCount);
+                 config::kMaxDeviceCount);
   }
-  if (const auto settings = ReadDeviceSettings(); settings.ok() && settings->count < devices) {
+  if (const auto settings = config::ReadDeviceSettings();
+      settings.ok() && settings->count < devices) {
     variables["HCCLX_DEVICE_COUNT"] = absl::StrCat(devices);
   }
   if (ranks.size() == table.ranks.size()) {
@@ -163,9 +169,10 @@ absl::StatusOr<Variables> JobVariables(const RankTable& table, const std::vector
     if (!Variable("HCCLX_JOB_TOKEN")) variables["HCCLX_JOB_TOKEN"] = RandomHex(4);
     return variables;
   }
-  HCCLX_ASSIGN_OR_RETURN(const Meeting meeting,
-                         MeetingFromTable(table, 0, ReadSettings().value_or(Settings())));
-  if (!Variable("MASTER_ADDR")) variables["MASTER_ADDR"] = meeting.host;
+  HCCLX_ASSIGN_OR_RETURN(const bootstrap::RendezvousSpec rendezvous,
+                         bootstrap::RendezvousFromTable(
+                             table, 0, config::ReadSettings().value_or(config::Settings())));
+  if (!Variable("MASTER_ADDR")) variables["MASTER_ADDR"] = rendezvous.host;
   if (!Variable("MASTER_PORT")) variables["MASTER_PORT"] = kTorchDefaultPort;
   return variables;
 }
@@ -198,7 +205,7 @@ void Pin(std::vector<RankProcess>& processes) {
   }
 }
 
-RankProcess ProcessOf(const RankTable& table, uint32_t rank, Variables variables) {
+RankProcess ProcessOf(const bootstrap::RankTable& table, uint32_t rank, Variables variables) {
   const std::vector<uint32_t>& neighbours = table.servers[table.ranks[rank].server].ranks;
   variables["RANK_ID"] = variables["RANK"] = absl::StrCat(rank);
   variables["DEVICE_ID"] = variables["ASCEND_DEVICE_ID"] =
@@ -213,16 +220,17 @@ RankProcess ProcessOf(const RankTable& table, uint32_t rank, Variables variables
 absl::StatusOr<int> Run(const RunOptions& options) {
   if (options.command.empty()) return Error(HCCL_E_PARA, "give the program to run after --");
   const bool new_job = options.rank_table.empty();
-  const PortReservation meeting_port;
+  const PortReservation rendezvous_port;
   std::string text;
   if (new_job) {
-    HCCLX_ASSIGN_OR_RETURN(text, MakeLocalTable(options, meeting_port));
+    HCCLX_ASSIGN_OR_RETURN(text, MakeLocalTable(options, rendezvous_port));
   }
   HCCLX_ASSIGN_OR_RETURN(
-      const RankTable table,
-      new_job
-          ? ParseRankTable(text, "of hcclx run")
-          : LoadRankTable(options.rank_table, ReadSettings().value_or(Settings()).connect_timeout));
+      const bootstrap::RankTable table,
+      new_job ? bootstrap::ParseRankTable(text, "of hcclx run")
+              : bootstrap::LoadRankTable(
+                    options.rank_table,
+                    config::ReadSettings().value_or(config::Settings()).connect_timeout));
   HCCLX_ASSIGN_OR_RETURN(const std::vector<uint32_t> ranks, RanksToStart(table, options.server));
   HCCLX_ASSIGN_OR_RETURN(Variables variables, JobVariables(table, ranks));
 

@@ -18,7 +18,7 @@ namespace hcclx {
 namespace {
 
 constexpr Duration kGreetWithin = std::chrono::seconds(1);
-constexpr Duration kSurveyWithin = std::chrono::seconds(5);
+constexpr Duration kStatusWithin = std::chrono::seconds(5);
 constexpr Duration kWatchEvery = std::chrono::seconds(1);
 
 // What a process's descriptors point to, such as "socket:[41]".
@@ -41,7 +41,7 @@ absl::StatusOr<std::set<std::string>> FindRanks(uint32_t pid) {
   }
   std::ifstream table("/proc/net/unix");
   if (!table) return SystemError("cannot read /proc/net/unix");
-  const std::string prefix = absl::StrCat("@", LocalNamePrefix(), "rank.");
+  const std::string prefix = absl::StrCat("@", transport::LocalNamePrefix(), "rank.");
   std::set<std::string> names;
   for (std::string line; std::getline(table, line);) {
     const std::vector<std::string> columns = absl::StrSplit(line, ' ', absl::SkipEmpty());
@@ -64,11 +64,11 @@ class StatusCollector {
       awaiting_greetings_ = false;
       StopIfDone();
     });
-    reactor_.After(kSurveyWithin, [this] { reactor_.Stop(); });
+    reactor_.After(kStatusWithin, [this] { reactor_.Stop(); });
     StopIfDone();
     reactor_.Run();
     for (const Rank& rank : ranks_) {
-      const int pid = PeerCredentials(rank.connection->socket()).pid;
+      const int pid = transport::PeerCredentials(rank.connection->socket()).pid;
       if (rank.stage != Stage::kDone && pid != 0) snapshot_.unanswering_pids.insert(pid);
     }
     return snapshot_;
@@ -77,18 +77,18 @@ class StatusCollector {
  private:
   enum class Stage : uint8_t { kGreeting, kSurveying, kDone };
   struct Rank {
-    std::shared_ptr<FramedConnection> connection;
+    std::shared_ptr<transport::FramedConnection> connection;
     Stage stage = Stage::kGreeting;
   };
 
   void Greet(const std::string& name) {
     Rank& rank = ranks_.emplace_back();
-    rank.connection = FramedConnection::Dial(
-        reactor_, {{.local_name = name}, {.purpose = Hello::kStatus}},
-        {.on_frame = [this, &rank](FramedConnection&,
+    rank.connection = transport::FramedConnection::Dial(
+        reactor_, {{.local_name = name}, {.purpose = transport::Hello::kStatus}},
+        {.on_frame = [this, &rank](transport::FramedConnection&,
                                    const std::string& frame) { OnReply(rank, frame); },
          .on_close =
-             [this, &rank](FramedConnection&, const absl::Status&) {
+             [this, &rank](transport::FramedConnection&, const absl::Status&) {
                rank.stage = Stage::kDone;
                StopIfDone();
              }});
@@ -121,7 +121,7 @@ class StatusCollector {
   }
 
   const uint32_t history_;
-  Reactor reactor_;
+  transport::Reactor reactor_;
   std::list<Rank> ranks_;
   std::set<uint64_t> surveyed_;
   Snapshot snapshot_;

@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
-#include "hcomm/health/wording.h"
+#include "hcomm/health/describe.h"
 #include "tools/hcclx/json_output.h"
 
 namespace hcclx {
@@ -50,26 +50,27 @@ std::vector<Rows> Communicators(const wire::JobStatus& job) {
 
 Activity ActivityOf(const wire::Report& report) {
   if (!report.waits().empty()) {
-    return {"waiting", Describe(ToCall(report.waits(0).call())), report.waits(0).seconds()};
+    return {"waiting", Describe(health::ToCall(report.waits(0).call())), report.waits(0).seconds()};
   }
   if (report.in_host_barrier() > 0) return {"waiting", "a host barrier", report.in_host_barrier()};
   if (report.has_current())
-    return {"running", Describe(ToCall(report.current())), report.unchanged()};
-  return {"idle", report.has_last() ? Describe(ToCall(report.last())) : "", report.unchanged()};
+    return {"running", Describe(health::ToCall(report.current())), report.unchanged()};
+  return {"idle", report.has_last() ? Describe(health::ToCall(report.last())) : "",
+          report.unchanged()};
 }
 
 std::map<uint32_t, Sent> SentByPeer(const wire::Report& report) {
   std::map<uint32_t, Sent> sent;
-  for (const wire::Flow& flow : report.flows()) {
-    sent[flow.peer()].transport = flow.transport();
-    sent[flow.peer()].bytes += flow.payload_sent();
+  for (const wire::LinkStats& stats : report.links()) {
+    sent[stats.peer()].transport = stats.transport();
+    sent[stats.peer()].bytes += stats.payload_sent();
   }
   return sent;
 }
 
 // Empty if the rank is well.
-std::string Trouble(const wire::RankStatus& rank) {
-  if (rank.has_loss()) return Fate(rank.loss());
+std::string DescribeProblem(const wire::RankStatus& rank) {
+  if (rank.has_peer_exit()) return health::DescribeExit(rank.peer_exit());
   return rank.answered() ? "" : "does not answer, and may be stopped or cut off";
 }
 
@@ -103,9 +104,9 @@ std::vector<std::string> Verdicts(const Rows& rows) {
   };
   std::map<std::string, Waiters> by_cause;
   for (const Row& row : rows) {
-    if (row.report->has_verdict()) return {absl::StrCat("failed: ", row.report->verdict().text())};
+    if (row.report->has_failure()) return {absl::StrCat("failed: ", row.report->failure().text())};
     if (row.report->waits().empty()) continue;
-    Waiters& waiters = by_cause[Narrate(row.report->waits(0))];
+    Waiters& waiters = by_cause[health::DescribeWait(row.report->waits(0))];
     ++waiters.ranks;
     waiters.seconds = std::max(waiters.seconds, row.report->waits(0).seconds());
   }
@@ -119,15 +120,15 @@ std::vector<std::string> Verdicts(const Rows& rows) {
   for (const auto& [cause, waiters] : causes) {
     verdicts.push_back(absl::StrCat(cause, "; ", waiters.ranks,
                                     waiters.ranks == 1 ? " rank has" : " ranks have", " waited ",
-                                    InSeconds(waiters.seconds)));
+                                    health::InSeconds(waiters.seconds)));
   }
   if (const auto straggler = Straggler(rows)) {
     const Row& row = straggler->first;
-    verdicts.push_back(
-        absl::StrFormat("%s is a straggler: the others have lately spent %.0f%% of their time "
-                        "waiting, and it %.0f%%",
-                        Describe(row.report->rank(), row.process->host(), row.process->pid()),
-                        100 * straggler->second, 100 * WaitedShare(row)));
+    verdicts.push_back(absl::StrFormat(
+        "%s is a straggler: the others have lately spent %.0f%% of their time "
+        "waiting, and it %.0f%%",
+        bootstrap::DescribeRank(row.report->rank(), row.process->host(), row.process->pid()),
+        100 * straggler->second, 100 * WaitedShare(row)));
   }
   return verdicts;
 }
@@ -154,10 +155,10 @@ void AddLines(const Row& row, std::vector<std::string>& lines) {
   const wire::Report& report = *row.report;
   const Activity activity = ActivityOf(report);
   const bool idle = activity.state == absl::string_view("idle");
-  lines.push_back(
-      absl::StrCat("    ", Describe(report.rank(), row.process->host(), row.process->pid()), ": ",
-                   activity.state, " for ", InSeconds(activity.seconds),
-                   activity.call.empty() ? "" : (idle ? " after " : " in "), activity.call));
+  lines.push_back(absl::StrCat(
+      "    ", bootstrap::DescribeRank(report.rank(), row.process->host(), row.process->pid()), ": ",
+      activity.state, " for ", health::InSeconds(activity.seconds),
+      activity.call.empty() ? "" : (idle ? " after " : " in "), activity.call));
   std::vector<std::string> links;
   for (const auto& [peer, sent] : SentByPeer(report)) {
     links.push_back(
@@ -168,7 +169,8 @@ void AddLines(const Row& row, std::vector<std::string>& lines) {
     links.resize(kMostLinks + 1);
   }
   if (!links.empty()) lines.push_back(absl::StrCat("      sent ", absl::StrJoin(links, ", ")));
-  for (const wire::Entry& call : report.calls()) lines.push_back("      " + Describe(ToCall(call)));
+  for (const wire::CallRecord& call : report.calls())
+    lines.push_back("      " + Describe(health::ToCall(call)));
 }
 
 Json RowJson(const Row& row) {
@@ -179,7 +181,8 @@ Json RowJson(const Row& row) {
     links.push_back({{"peer", peer}, {"transport", sent.transport}, {"bytes_sent", sent.bytes}});
   }
   Json history = Json::array();
-  for (const wire::Entry& call : report.calls()) history.push_back(Describe(ToCall(call)));
+  for (const wire::CallRecord& call : report.calls())
+    history.push_back(Describe(health::ToCall(call)));
   return {{"rank", report.rank()},
           {"job_rank", row.job_rank},
           {"state", activity.state},
@@ -209,7 +212,7 @@ Json JobJson(uint64_t id, const wire::JobStatus& job) {
                      {"host", status.host()},
                      {"pid", status.pid()},
                      {"device", status.device()},
-                     {"trouble", StringOrNull(Trouble(status))}});
+                     {"trouble", StringOrNull(DescribeProblem(status))}});
   }
   Json communicators = Json::array();
   for (const Rows& rows : Communicators(job)) communicators.push_back(CommunicatorJson(rows));
@@ -224,16 +227,16 @@ std::string AsText(const Snapshot& snapshot) {
     lines.push_back(absl::StrFormat("job %016x, size %d", id, job.ranks_size()));
     for (int rank = 0; rank < job.ranks_size(); ++rank) {
       const wire::RankStatus& status = job.ranks(rank);
-      if (const std::string trouble = Trouble(status); !trouble.empty()) {
-        lines.push_back(
-            absl::StrCat("  ", Describe(rank, status.host(), status.pid()), " ", trouble));
+      if (const std::string trouble = DescribeProblem(status); !trouble.empty()) {
+        lines.push_back(absl::StrCat(
+            "  ", bootstrap::DescribeRank(rank, status.host(), status.pid()), " ", trouble));
       }
     }
     for (const Rows& rows : Communicators(job)) {
       const wire::Report& first = *rows[0].report;
       lines.push_back(
           absl::StrCat("  communicator ", Quoted(first.name()), ", size ", first.size()));
-      for (const std::string& verdict : Verdicts(rows)) lines.push_back("    ! " + verdict);
+      for (const std::string& failure : Verdicts(rows)) lines.push_back("    ! " + failure);
       for (const Row& row : rows) AddLines(row, lines);
     }
   }

@@ -1,4 +1,4 @@
-// Turns what the ranks reported into verdicts, and shows both.
+// Turns what the ranks reported into failures, and shows both.
 #pragma once
 
 #include <map>

@@ -62,7 +62,7 @@ sigset_t WatchedSignals() {
 std::set<pid_t> Children() {
   std::set<pid_t> children;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    const auto pid = ParseWhole(entry.path().filename().native(), 1, INT32_MAX);
+    const auto pid = ParseUnsigned(entry.path().filename().native(), 1, INT32_MAX);
     siginfo_t unused{};
     // This succeeds only for a child, alive or not, and leaves it as it is.
     if (pid && waitid(P_PID, *pid, &unused, WEXITED | WNOHANG | WNOWAIT) == 0) {

@@ -8,11 +8,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "base/json.h"
-#include "base/settings.h"
 #include "base/text.h"
-#include "hcomm/bootstrap/meeting.h"
 #include "hcomm/bootstrap/rank_table.h"
+#include "hcomm/bootstrap/rendezvous_spec.h"
+#include "hcomm/config/json.h"
+#include "hcomm/config/settings.h"
 #include "tools/hcclx/json_output.h"
 
 namespace hcclx {
@@ -33,18 +33,20 @@ std::string Count(size_t count, absl::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
-std::vector<uint32_t> DevicesOf(const RankTable& table, const RankTable::Server& server) {
+std::vector<uint32_t> DevicesOf(const bootstrap::RankTable& table,
+                                const bootstrap::RankTable::Server& server) {
   std::vector<uint32_t> devices;
   devices.reserve(server.ranks.size());
   for (const uint32_t rank : server.ranks) devices.push_back(table.ranks[rank].device_id);
   return devices;
 }
 
-std::string Explain(const RankTable& table, const absl::StatusOr<Meeting>& meeting) {
+std::string Explain(const bootstrap::RankTable& table,
+                    const absl::StatusOr<bootstrap::RendezvousSpec>& rendezvous) {
   std::string text = absl::StrCat("valid rank table: format ", table.format, ", ",
                                   Count(table.ranks.size(), "rank"), " on ",
                                   Count(table.servers.size(), "server"));
-  for (const RankTable::Server& server : table.servers) {
+  for (const bootstrap::RankTable::Server& server : table.servers) {
     absl::StrAppend(&text, "\nserver ", Quoted(server.id), ": ranks ", Ranges(server.ranks),
                     " on devices ", Ranges(DevicesOf(table, server)));
     if (!server.host_ip.empty()) {
@@ -52,19 +54,20 @@ std::string Explain(const RankTable& table, const absl::StatusOr<Meeting>& meeti
     }
     if (!server.super_pod.empty()) absl::StrAppend(&text, "; super pod ", Quoted(server.super_pod));
   }
-  if (meeting.ok() && meeting->host.empty()) {
+  if (rendezvous.ok() && rendezvous->host.empty()) {
     text += "\nThe ranks meet on their own host and use no address from the table.";
-  } else if (meeting.ok()) {
-    absl::StrAppend(&text, "\nRank 0 listens on ", Printable(meeting->host), " port ",
-                    meeting->port, ", and the others call it.");
+  } else if (rendezvous.ok()) {
+    absl::StrAppend(&text, "\nRank 0 listens on ", Printable(rendezvous->host), " port ",
+                    rendezvous->port, ", and the others call it.");
   }
   for (const std::string& warning : table.warnings) absl::StrAppend(&text, "\nwarning: ", warning);
   return text + "\n";
 }
 
-std::string ExplainAsJson(const RankTable& table, const absl::StatusOr<Meeting>& meeting) {
+std::string ExplainAsJson(const bootstrap::RankTable& table,
+                          const absl::StatusOr<bootstrap::RendezvousSpec>& rendezvous) {
   Json servers = Json::array();
-  for (const RankTable::Server& server : table.servers) {
+  for (const bootstrap::RankTable::Server& server : table.servers) {
     servers.push_back({{"server_id", server.id},
                        {"host_ip", StringOrNull(server.host_ip)},
                        {"super_pod", StringOrNull(server.super_pod)},
@@ -72,8 +75,8 @@ std::string ExplainAsJson(const RankTable& table, const absl::StatusOr<Meeting>&
                        {"devices", DevicesOf(table, server)}});
   }
   Json root;
-  if (meeting.ok() && !meeting->host.empty())
-    root = {{"host", meeting->host}, {"port", meeting->port}};
+  if (rendezvous.ok() && !rendezvous->host.empty())
+    root = {{"host", rendezvous->host}, {"port", rendezvous->port}};
   const Json all = {{"version", 1},
                     {"format", table.format},
                     {"ranks", table.ranks.size()},
@@ -85,12 +88,14 @@ std::string ExplainAsJson(const RankTable& table, const absl::StatusOr<Meeting>&
 }
 
 absl::StatusOr<std::string> ExplainFile(const TableOptions& options) {
-  HCCLX_ASSIGN_OR_RETURN(RankTable table, LoadRankTable(options.file, Duration::zero()));
-  HCCLX_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
+  HCCLX_ASSIGN_OR_RETURN(bootstrap::RankTable table,
+                         bootstrap::LoadRankTable(options.file, Duration::zero()));
+  HCCLX_ASSIGN_OR_RETURN(const config::Settings settings, config::ReadSettings());
   // A table without rank 0's address is still valid: the job's environment may supply it.
-  const absl::StatusOr<Meeting> meeting = MeetingFromTable(table, 0, settings);
-  if (!meeting.ok()) table.warnings.emplace_back(meeting.status().message());
-  return options.json ? ExplainAsJson(table, meeting) : Explain(table, meeting);
+  const absl::StatusOr<bootstrap::RendezvousSpec> rendezvous =
+      bootstrap::RendezvousFromTable(table, 0, settings);
+  if (!rendezvous.ok()) table.warnings.emplace_back(rendezvous.status().message());
+  return options.json ? ExplainAsJson(table, rendezvous) : Explain(table, rendezvous);
 }
 
 // HOST, HOST:N, [IPV6]:N or "HOST slots=N", as the hostfiles of Open MPI and MPICH have them.
@@ -101,14 +106,14 @@ absl::StatusOr<Host> ParseHost(absl::string_view entry, uint32_t default_devices
   uint64_t devices = default_devices;  // Zero once something is malformed.
   if (const size_t colon = name.rfind(':');
       colon != name.npos && !CanonicalIp(name) && name.back() != ']') {
-    devices = ParseWhole(name.substr(colon + 1), 1, kMaxDeviceCount).value_or(0);
+    devices = ParseUnsigned(name.substr(colon + 1), 1, config::kMaxDeviceCount).value_or(0);
     name = name.substr(0, colon);
   }
   if (absl::StartsWith(name, "[") && absl::ConsumeSuffix(&name, "]")) name.remove_prefix(1);
   for (size_t index = 1; index < words.size() && devices != 0; ++index) {
     absl::string_view word = words[index];
     if (absl::ConsumePrefix(&word, "slots=")) {
-      devices = ParseWhole(word, 1, kMaxDeviceCount).value_or(0);
+      devices = ParseUnsigned(word, 1, config::kMaxDeviceCount).value_or(0);
     } else if (!absl::StrContains(word, '=')) {
       devices = 0;
     }
@@ -117,7 +122,7 @@ absl::StatusOr<Host> ParseHost(absl::string_view entry, uint32_t default_devices
   if (devices == 0 || (!ip && !IsHostName(name))) {
     return Error(HCCL_E_PARA, Quoted(entry),
                  " must be HOST, HOST:N or \"HOST slots=N\", where HOST",
-                 " is a name or an IP address and N is from 1 to ", kMaxDeviceCount);
+                 " is a name or an IP address and N is from 1 to ", config::kMaxDeviceCount);
   }
   return Host{ip.value_or(std::string(name)), ip.value_or(""), static_cast<uint32_t>(devices)};
 }
@@ -133,14 +138,14 @@ absl::StatusOr<std::vector<Host>> ReadHosts(const TableOptions& options) {
                    " is listed twice; list it once as HOST:N");
     }
     ranks += hosts.back().devices;
-    if (ranks <= kMaxTableRanks) return absl::OkStatus();
-    return Error(HCCL_E_PARA, "more ranks than the limit of ", kMaxTableRanks);
+    if (ranks <= bootstrap::kMaxTableRanks) return absl::OkStatus();
+    return Error(HCCL_E_PARA, "more ranks than the limit of ", bootstrap::kMaxTableRanks);
   };
   for (const std::string& entry : options.hosts) HCCLX_RETURN_IF_ERROR(add(entry));
   if (options.hostfile.empty()) return hosts;
 
   const std::string name = Printable(options.hostfile);
-  const absl::StatusOr<std::string> text = ReadSmallFile(options.hostfile);
+  const absl::StatusOr<std::string> text = config::ReadSmallFile(options.hostfile);
   if (!text.ok()) return Error(HCCL_E_PARA, name, ": ", text.status().message());
   size_t number = 0;
   for (absl::string_view line : absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n')) {
@@ -158,7 +163,8 @@ absl::StatusOr<std::string> MakeFromHosts(const TableOptions& options) {
   HCCLX_ASSIGN_OR_RETURN(const std::vector<Host> hosts, ReadHosts(options));
   if (hosts.empty()) return Error(HCCL_E_PARA, "give a FILE to check, or --hosts or --hostfile");
   std::string text = MakeRankTable(hosts, options.port);
-  HCCLX_ASSIGN_OR_RETURN(const RankTable table, ParseRankTable(text, "for these hosts"));
+  HCCLX_ASSIGN_OR_RETURN(const bootstrap::RankTable table,
+                         bootstrap::ParseRankTable(text, "for these hosts"));
   for (const std::string& warning : table.warnings) std::cerr << "warning: " << warning << "\n";
   return text;
 }

@@ -20,8 +20,8 @@ constexpr int64_t kLatest = int64_t{1} << 61;
 
 struct File {
   std::string path;
-  TraceHeader header;
-  std::vector<TraceMember> members;
+  trace::TraceHeader header;
+  std::vector<trace::TraceMember> members;
 };
 
 template <size_t kSize>
@@ -50,7 +50,7 @@ absl::StatusOr<std::set<std::string>> ListFiles(const std::vector<std::string>& 
       continue;
     }
     for (const auto& entry : std::filesystem::directory_iterator(input, error)) {
-      if (entry.path().extension() == kTraceSuffix && entry.is_regular_file()) {
+      if (entry.path().extension() == trace::kTraceSuffix && entry.is_regular_file()) {
         paths.insert(entry.path());
       }
     }
@@ -64,26 +64,26 @@ absl::StatusOr<File> ReadMembers(const std::string& path) {
   std::ifstream in(path, std::ios::binary);
   if (!in) return SystemError(absl::StrCat("cannot read ", Printable(path)));
   if (in.peek() == EOF) return file;  // Its process was killed while creating it.
-  if (!Read(in, file.header) || file.header.magic != kTraceMagic) {
+  if (!Read(in, file.header) || file.header.magic != trace::kTraceMagic) {
     return FileError(path, "is not a trace that hcclx wrote");
   }
-  if (file.header.version != kTraceVersion) {
+  if (file.header.version != trace::kTraceVersion) {
     return FileError(path, "has format version ", file.header.version,
-                     " but this hcclx reads version ", kTraceVersion,
+                     " but this hcclx reads version ", trace::kTraceVersion,
                      "; use the hcclx command of the library that wrote it");
   }
   if (!IsTime(file.header.opened) || !IsTime(file.header.opened_wall / 2)) {
     return FileError(path, "is damaged: its header has an impossible time");
   }
-  TraceMember member;
-  for (uint32_t slot = 0; slot < kTraceMembers && Read(in, member); ++slot) {
+  trace::TraceMember member;
+  for (uint32_t slot = 0; slot < trace::kTraceMembers && Read(in, member); ++slot) {
     if (member.serial == 0) continue;
     if (member.job_rank >= member.job_size || member.job_size > kMostRanks) {
       return FileError(path, "is damaged: it has rank ", member.job_rank, " of ", member.job_size);
     }
     file.members.push_back(member);
   }
-  std::ranges::sort(file.members, {}, &TraceMember::serial);
+  std::ranges::sort(file.members, {}, &trace::TraceMember::serial);
   return file;
 }
 
@@ -100,7 +100,7 @@ std::vector<File> TakeNewestRun(std::vector<File>& files) {
        (related = std::stable_partition(files.begin(), files.end(), unrelated)) != files.end();
        files.erase(related, files.end())) {
     for (auto file = related; file != files.end(); ++file) {
-      for (const TraceMember& member : file->members) jobs.insert(member.job);
+      for (const trace::TraceMember& member : file->members) jobs.insert(member.job);
       run.push_back(std::move(*file));
     }
   }
@@ -115,7 +115,7 @@ class RankNumbering {
     // Of the largest jobs, the one that its processes joined first.
     std::tuple<uint32_t, uint64_t> best;
     for (const File& file : run) {
-      for (const TraceMember& member : file.members) {
+      for (const trace::TraceMember& member : file.members) {
         if (const std::tuple priority(member.job_size, ~member.serial); priority > best) {
           best = priority;
           main_ = member;
@@ -126,7 +126,7 @@ class RankNumbering {
     uint32_t next = main_.job_size;
     for (const bool in_main : {true, false}) {
       for (const File& file : run) {
-        for (const TraceMember& member : file.members) {
+        for (const trace::TraceMember& member : file.members) {
           if ((member.job == main_.job) != in_main) continue;
           const auto [number, added] =
               by_device.try_emplace({file.header.clock, file.header.pid, member.device},
@@ -142,31 +142,31 @@ class RankNumbering {
 
   // kNoPeer if unknown.
   uint32_t Of(uint64_t job, uint32_t job_rank) const {
-    if (job == main_.job) return job_rank < main_.job_size ? job_rank : kNoPeer;
+    if (job == main_.job) return job_rank < main_.job_size ? job_rank : trace::kNoPeer;
     const auto found = others_.find({job, job_rank});
-    return found == others_.end() ? kNoPeer : found->second;
+    return found == others_.end() ? trace::kNoPeer : found->second;
   }
 
  private:
-  TraceMember main_;
+  trace::TraceMember main_;
   std::map<std::pair<uint64_t, uint32_t>, uint32_t> others_;
 };
 
-bool IsValid(const TraceRecord& record) {
+bool IsValid(const trace::TraceRecord& record) {
   return IsTime(record.begin) && IsTime(record.end) && record.begin <= record.end &&
-         IsTime(record.moving) && record.kind <= TraceRecord::Kind::kAway &&
+         IsTime(record.moving) && record.kind <= trace::TraceRecord::Kind::kAway &&
          record.operation <= static_cast<uint8_t>(Operation::kMessage) &&
          record.algorithm <= static_cast<uint8_t>(Algorithm::kDoubling);
 }
 
 // In the order of their beginnings.
-std::vector<TraceRecord> ReadRecords(const File& file, Timeline& timeline) {
+std::vector<trace::TraceRecord> ReadRecords(const File& file, Timeline& timeline) {
   std::ifstream in(file.path, std::ios::binary);
-  in.seekg(sizeof(TraceHeader) + kTraceMembers * sizeof(TraceMember));
-  std::vector<TraceRecord> records;
+  in.seekg(sizeof(trace::TraceHeader) + trace::kTraceMembers * sizeof(trace::TraceMember));
+  std::vector<trace::TraceRecord> records;
   uint64_t slot = 0;
   uint64_t damaged = 0;
-  for (TraceRecord record; slot < file.header.records && Read(in, record); ++slot) {
+  for (trace::TraceRecord record; slot < file.header.records && Read(in, record); ++slot) {
     if (record.serial == 0) continue;
     if (IsValid(record)) {
       records.push_back(record);
@@ -185,18 +185,18 @@ std::vector<TraceRecord> ReadRecords(const File& file, Timeline& timeline) {
 }
 
 // The time from which the ring holds everything.
-int64_t CompleteSince(const File& file, const std::vector<TraceRecord>& records) {
+int64_t CompleteSince(const File& file, const std::vector<trace::TraceRecord>& records) {
   const auto wrapped = [&](const auto& record) { return record.serial > file.header.records; };
   if (std::ranges::none_of(records, wrapped)) return Timeline::kSinceStart;
-  return std::ranges::min(records, {}, &TraceRecord::serial).end;
+  return std::ranges::min(records, {}, &trace::TraceRecord::serial).end;
 }
 
 void AddFile(const File& file, const RankNumbering& numbering, Timeline& timeline) {
-  const std::vector<TraceRecord> records = ReadRecords(file, timeline);
+  const std::vector<trace::TraceRecord> records = ReadRecords(file, timeline);
   const int64_t complete_since = CompleteSince(file, records);
   timeline.wall_minus_clock[file.header.clock] = file.header.opened_wall - file.header.opened;
-  std::map<uint64_t, std::pair<const TraceMember*, Timeline::Rank*>> members;
-  for (const TraceMember& member : file.members) {
+  std::map<uint64_t, std::pair<const trace::TraceMember*, Timeline::Rank*>> members;
+  for (const trace::TraceMember& member : file.members) {
     Timeline::Rank& rank = timeline.ranks[numbering.Of(member.job, member.job_rank)];
     rank.recorded = true;
     rank.host = TextOf(file.header.host);
@@ -208,7 +208,7 @@ void AddFile(const File& file, const RankNumbering& numbering, Timeline& timelin
   }
   // By member and id: its place in its rank.
   std::map<std::pair<uint32_t, uint32_t>, size_t> calls;
-  for (TraceRecord record : records) {
+  for (trace::TraceRecord record : records) {
     const auto found = members.find(record.member);
     if (found == members.end()) continue;
     const auto [member, rank] = found->second;
@@ -221,7 +221,7 @@ void AddFile(const File& file, const RankNumbering& numbering, Timeline& timelin
       // A killed rank may have stored the interval, but not yet the call.
       entry.record.end = std::max(entry.record.end, record.end);
       entry.intervals.push_back(
-          {record.begin, record.end, record.peer, record.kind == TraceRecord::Kind::kAway});
+          {record.begin, record.end, record.peer, record.kind == trace::TraceRecord::Kind::kAway});
     }
   }
 }
@@ -251,7 +251,7 @@ int64_t Timeline::Entry::waiting() const {
   return std::max<int64_t>(record.end - record.begin - record.moving - away(), 0);
 }
 
-std::string NameOf(const TraceMember& member) { return TextOf(member.name); }
+std::string NameOf(const trace::TraceMember& member) { return TextOf(member.name); }
 
 absl::StatusOr<Timeline> ReadTimeline(const std::vector<std::string>& inputs) {
   HCCLX_ASSIGN_OR_RETURN(const std::set<std::string> paths, ListFiles(inputs));

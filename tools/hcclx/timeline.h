@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/status.h"
-#include "hcomm/health/call.h"
 #include "hcomm/trace/format.h"
+#include "hcomm/types/call.h"
 
 namespace hcclx {
 
@@ -25,8 +25,8 @@ struct Timeline {
   };
 
   struct Entry {
-    TraceRecord record;  // Its peer is a key of `ranks`, or kNoPeer.
-    const TraceMember* member;
+    trace::TraceRecord record;  // Its peer is a key of `ranks`, or kNoPeer.
+    const trace::TraceMember* member;
     std::vector<Interval> intervals;  // In order, and within the call.
 
     Call call() const;
@@ -40,7 +40,7 @@ struct Timeline {
     uint32_t pid = 0;
     uint64_t clock = 0;
     int64_t complete_since = kSinceStart;  // Its earlier records were overwritten.
-    std::vector<const TraceMember*> members;
+    std::vector<const trace::TraceMember*> members;
     std::vector<Entry> calls;  // By their beginnings.
   };
 
@@ -48,10 +48,10 @@ struct Timeline {
   std::map<uint32_t, Rank> ranks;
   std::map<uint64_t, int64_t> wall_minus_clock;
   std::vector<std::string> notes;
-  std::deque<TraceMember> members;
+  std::deque<trace::TraceMember> members;
 };
 
-std::string NameOf(const TraceMember& member);
+std::string NameOf(const trace::TraceMember& member);
 
 // Reads the newest run among these files and directories. Times are those of each rank's clock.
 absl::StatusOr<Timeline> ReadTimeline(const std::vector<std::string>& inputs);

@@ -14,10 +14,10 @@ namespace {
 constexpr int64_t kDriftWindow = 2'000'000'000;
 
 // No rank leaves one of these before every rank has entered it.
-bool Synchronizes(const TraceRecord& record) {
+bool Synchronizes(const trace::TraceRecord& record) {
   using enum Operation;
   const auto operation = static_cast<Operation>(record.operation);
-  return record.kind == TraceRecord::Kind::kDone &&
+  return record.kind == trace::TraceRecord::Kind::kDone &&
          (operation == kAllReduce || operation == kReduceScatter || operation == kAllGather ||
           operation == kAllToAll || operation == kBarrier);
 }
@@ -130,7 +130,7 @@ class WaitAttributor {
     std::vector<Timeline::Interval> waits;
     for (const Timeline::Entry& entry : rank.calls) {
       std::ranges::copy_if(entry.intervals, std::back_inserter(waits),
-                           [](const auto& interval) { return interval.peer != kNoPeer; });
+                           [](const auto& interval) { return interval.peer != trace::kNoPeer; });
     }
     std::ranges::sort(waits, {}, &Timeline::Interval::begin);
     for (Timeline::Interval& wait : waits) {

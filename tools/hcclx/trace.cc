@@ -15,7 +15,7 @@
 namespace hcclx {
 namespace {
 
-using Kind = TraceRecord::Kind;
+using Kind = trace::TraceRecord::Kind;
 
 constexpr size_t kMostListed = 16;
 
@@ -91,7 +91,7 @@ class ChromeWriter {
     Metadata("process_name", 0, {{"name", NameWithHost(timeline_, number)}});
     Metadata("process_sort_index", 0, {{"sort_index", number}});
     // Slices of one track must nest, so calls that run side by side get a track each.
-    std::map<const TraceMember*, std::vector<Track>> tracks_by_member;
+    std::map<const trace::TraceMember*, std::vector<Track>> tracks_by_member;
     for (const Timeline::Entry& entry : rank.calls) {
       std::vector<Track>& tracks = tracks_by_member[entry.member];
       auto track = std::ranges::find_if(
@@ -106,7 +106,7 @@ class ChromeWriter {
   }
 
   void WriteCall(const Timeline::Entry& entry, uint64_t tid) {
-    const TraceRecord& record = entry.record;
+    const trace::TraceRecord& record = entry.record;
     const Call call = entry.call();
     Json args = {
         {"call", Describe(call)},
@@ -118,19 +118,16 @@ class ChromeWriter {
                    : record.kind == Kind::kRunning ? "unfinished"
                                                    : absl::StrCat("error ", record.result)}};
     const char* name = call.receives ? "receive" : "send";
-    if (call.lane() != Lane::kMessage) {
-      name = NameOf(call.operation());
-      // Only allreduce has names of its own for algorithms.
-      const Collective like = call.operation() == Operation::kAllReduce ? Collective::kAllReduce
-                                                                        : Collective::kAllGather;
+    if (!call.is_message()) {
+      name = call.traits().name;
       args["sequence"] = record.sequence;
-      args["algorithm"] = NameOf(like, static_cast<Algorithm>(record.algorithm));
+      args["algorithm"] = AlgorithmNameOf(call.signature);
     }
     Slice("call", record.begin, record.end, name, tid, std::move(args));
     for (const auto& [begin, end, peer, away] : entry.intervals) {
       if (away) {
         Slice("away", begin, end, "not running", tid, Json::object());
-      } else if (peer == kNoPeer) {
+      } else if (peer == trace::kNoPeer) {
         Slice("wait", begin, end, "wait", tid, Json::object());
       } else {
         Slice("wait", begin, end, absl::StrCat("wait for rank ", peer), tid, {{"peer", peer}});
@@ -170,13 +167,13 @@ void ReportIncompleteCalls(const Timeline& timeline, std::ostream& out) {
     const Timeline::Entry* first = nullptr;
     std::map<std::string, std::set<uint32_t>> ranks_by_outcome;
   };
-  const auto key = [](const TraceMember* member) {
+  const auto key = [](const trace::TraceMember* member) {
     return std::pair(member->job, member->communicator);
   };
   std::map<std::pair<uint64_t, uint64_t>, IncompleteCall> incomplete_calls;
   for (const auto& [number, rank] : timeline.ranks) {
     for (const Timeline::Entry& entry : rank.calls) {
-      if (entry.record.kind == Kind::kDone || entry.call().lane() == Lane::kMessage) continue;
+      if (entry.record.kind == Kind::kDone || entry.call().is_message()) continue;
       const Timeline::Entry*& first = incomplete_calls[key(entry.member)].first;
       if (first == nullptr || entry.record.sequence < first->record.sequence) first = &entry;
     }
@@ -250,7 +247,7 @@ void ReportWaits(const Timeline& timeline, const std::vector<Totals>& totals, do
 }  // namespace
 
 absl::StatusOr<int> MergeTraces(const TraceOptions& options) {
-  if (options.output.ends_with(kTraceSuffix)) {
+  if (options.output.ends_with(trace::kTraceSuffix)) {
     return Error(HCCL_E_PARA, "-o names a rank's trace file; name a .json file");
   }
   HCCLX_ASSIGN_OR_RETURN(Timeline timeline, ReadTimeline(options.inputs));

@@ -3,7 +3,7 @@
 
 #include "transport/transport.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 class DmaTransport final : public Transport {
  public:
@@ -15,4 +15,4 @@ class DmaTransport final : public Transport {
   std::unique_ptr<Link> Connect(LinkConnector& connector, const LinkSpec& spec) const override;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

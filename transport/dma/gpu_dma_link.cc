@@ -2,27 +2,29 @@
 
 #include <cstring>
 
-#include "transport/device/gpu_imports.h"
-#include "transport/device/gpu_memory.h"
-#include "transport/dma/ring_link.h"
+#include "device/memory/gpu_imports.h"
+#include "device/memory/gpu_memory.h"
+#include "transport/dma/shm_link.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
-// Even a staged payload is a loan: a slot on a card, unlike one in a memfd, ends with its owner.
-class GpuDmaLink final : public RingLink {
+// Even a staged payload counts as zero-copy: a slot on a GPU, unlike one in a memfd, ends with its
+// owner.
+class GpuDmaLink final : public ShmLink {
  public:
   GpuDmaLink(LinkConnector& connector, const LinkSpec& spec)
-      : RingLink(connector, spec, 0), gpu_(*spec.gpu), peer_process_(spec.peer.process) {}
+      : ShmLink(connector, spec, 0), gpu_(*spec.gpu), peer_process_(spec.peer.process) {}
 
-  bool Send(const Signature& signature, std::span<const std::byte> data, Loan loan) override {
-    if (!NextCellIsFree()) return false;
+  bool Send(const Signature& signature, std::span<const std::byte> data,
+            const ZeroCopy& zero_copy) override {
+    if (!NextDescriptorIsFree()) return false;
     Places places;
     if (!data.empty()) {
       // A GPU's memory cannot be taken back from a process that has stopped while writing it.
-      if (loan.reply != nullptr && handshake_.peer_arena() == nullptr)
-        places.reply = PlaceOf(loan.reply, data.size());
-      if (loan.data) places.data = PlaceOf(data.data(), data.size());
+      if (zero_copy.reply != nullptr && resources_.peer_arena == nullptr)
+        places.reply = PlaceOf(zero_copy.reply, data.size());
+      if (zero_copy.data) places.data = PlaceOf(data.data(), data.size());
       if (places.data.id == 0) {
         std::byte* slot = Reserve(data.size());
         if (slot == nullptr || !Check(gpu_.Copy(slot, data.data(), data.size()))) return false;
@@ -36,7 +38,7 @@ class GpuDmaLink final : public RingLink {
 
   // The first free slot is used, so that the others rarely need to exist.
   std::byte* Reserve(size_t bytes) override {
-    if (!NextCellIsFree()) return nullptr;
+    if (!NextDescriptorIsFree()) return nullptr;
     if (bytes == 0) return next_cell().data.data();
     reserved_ = std::ranges::find_if(slots_, [&](const Slot& slot) { return Released(slot.user); });
     if (reserved_ == slots_.end() || !Check(reserved_->buffer.Fit(gpu_, bytes))) return nullptr;
@@ -45,96 +47,99 @@ class GpuDmaLink final : public RingLink {
   }
 
   void Commit(const Signature& signature, size_t bytes, bool replied) override {
-    Publish(signature, bytes, {.data = replied || bytes == 0 ? SharedPlace() : TakeReservedSlot()});
+    Publish(signature, bytes,
+            {.data = replied || bytes == 0 ? device::SharedPlace() : TakeReservedSlot()});
   }
 
   const Message* Peek(const Signature& /*expected*/, std::span<std::byte> /*into*/) override {
-    const Cell* cell = failed() ? nullptr : PeekCell();
-    if (cell == nullptr) return nullptr;
+    const Descriptor* descriptor = failed() ? nullptr : PeekDescriptor();
+    if (descriptor == nullptr) return nullptr;
     Places places;
-    std::memcpy(&places, cell->data.data(), sizeof(places));
-    message_ = {.signature = cell->signature,
-                .bytes = cell->bytes,
-                .data = AddressOf(places.data, cell->bytes, open_data_),
-                .reply = AddressOf(places.reply, cell->bytes, open_reply_),
-                .on_loan = places.data.id != 0};
-    if (cell->bytes == 0) message_.data = cell->data.data();
+    std::memcpy(&places, descriptor->data.data(), sizeof(places));
+    message_ = {.signature = descriptor->signature,
+                .bytes = descriptor->bytes,
+                .data = AddressOf(places.data, descriptor->bytes, open_data_),
+                .reply = AddressOf(places.reply, descriptor->bytes, open_reply_),
+                .zero_copy = places.data.id != 0};
+    if (descriptor->bytes == 0) message_.data = descriptor->data.data();
     return failed() ? nullptr : &message_;
   }
 
   void Release(bool /*replied*/) override {
     open_data_ = open_reply_ = nullptr;
-    ReleaseCell();
+    ReleaseDescriptor();
   }
 
-  bool Abort() override {
+  bool RevokePeerAccess() override {
     open_data_ = open_reply_ = nullptr;
-    return RingLink::Abort();
+    return ShmLink::RevokePeerAccess();
   }
 
   // Another process only reads, from blocks that last while it has them open.
-  bool DetachPeer() override { return detached_ = handshake_.peer_arena() != nullptr; }
+  bool DetachPeer() override { return detached_ = resources_.peer_arena != nullptr; }
 
  private:
-  // A cell's contents.
+  // A descriptor's contents.
   struct Places {
-    SharedPlace data;
-    SharedPlace reply;
+    device::SharedPlace data;
+    device::SharedPlace reply;
   };
   static_assert(sizeof(Places) <= kInlineBytes);
 
   struct Slot {
-    GpuBuffer buffer;
-    SharedPlace place;
+    device::DeviceBuffer buffer;
+    device::SharedPlace place;
     uint64_t user = 0;  // The number of the last message staged here.
   };
 
-  SharedPlace TakeReservedSlot() {
+  device::SharedPlace TakeReservedSlot() {
     reserved_->user = sent_ + 1;
     return reserved_->place;
   }
 
   void Publish(const Signature& signature, size_t bytes, const Places& places) {
     std::memcpy(next_cell().data.data(), &places, sizeof(places));
-    PublishCell(next_cell(), signature, bytes, Payload::kInline);
-    if (places.data.id != 0) last_loan_ = sent_;
+    PublishDescriptor(next_cell(), signature, bytes, Payload::kInline);
+    if (places.data.id != 0) last_zero_copy_ = sent_;
   }
 
-  // A thread can reach any of our memory, and a process what we allocated on the card.
-  SharedPlace PlaceOf(const std::byte* data, size_t bytes) {
-    if (handshake_.peer_arena() == nullptr) {
+  // A thread can reach any of our memory, and a process what we allocated on the GPU.
+  device::SharedPlace PlaceOf(const std::byte* data, size_t bytes) {
+    if (resources_.peer_arena == nullptr) {
       return {.id = 1, .offset = reinterpret_cast<uintptr_t>(data)};
     }
-    const absl::StatusOr<SharedPlace> place = ShareGpuMemory(data, bytes);
-    return Check(place.status()) ? *place : SharedPlace();
+    const absl::StatusOr<device::SharedPlace> place = device::ShareGpuMemory(data, bytes);
+    return Check(place.status()) ? *place : device::SharedPlace();
   }
 
-  std::byte* AddressOf(const SharedPlace& place, size_t bytes, std::shared_ptr<std::byte>& open) {
+  std::byte* AddressOf(const device::SharedPlace& place, size_t bytes,
+                       std::shared_ptr<std::byte>& open) {
     if (place.id == 0) return nullptr;
-    if (handshake_.peer_arena() == nullptr) {
+    if (resources_.peer_arena == nullptr) {
       return reinterpret_cast<std::byte*>(place.offset);  // NOLINT(performance-no-int-to-ptr)
     }
     const absl::StatusOr<std::shared_ptr<std::byte>> address = Import(place, bytes);
-    // A peer that has given up may free what it lent. Borrow then refuses the message.
-    if (theirs_->aborted.load()) return nullptr;
+    // A peer that has given up may free what it offered. BeginPeerAccess then refuses the message.
+    if (theirs_->revoked.load()) return nullptr;
     if (!Check(address.status())) return nullptr;
     if (*address == nullptr) Check(Error(HCCL_E_MEMORY, "the peer freed a buffer during the call"));
     return (open = *address).get();
   }
 
-  absl::StatusOr<std::shared_ptr<std::byte>> Import(const SharedPlace& place, size_t bytes) {
+  absl::StatusOr<std::shared_ptr<std::byte>> Import(const device::SharedPlace& place,
+                                                    size_t bytes) {
     if (!imports_) {
-      HCCLX_ASSIGN_OR_RETURN(imports_,
-                             GpuImports::Of(peer_process_, handshake_.peer_arena()->fd(), gpu_));
+      HCCLX_ASSIGN_OR_RETURN(
+          imports_, device::GpuImports::Of(peer_process_, resources_.peer_arena->fd(), gpu_));
     }
     return imports_->Open(place, bytes);
   }
 
-  Gpu& gpu_;
+  device::Gpu& gpu_;
   const uint64_t peer_process_;
   std::array<Slot, kSlotDepth> slots_;
   Slot* reserved_ = nullptr;
-  std::shared_ptr<GpuImports> imports_;
+  std::shared_ptr<device::GpuImports> imports_;
   // The current message's blocks stay open even if a peer that has given up frees them.
   std::shared_ptr<std::byte> open_data_, open_reply_;
 };
@@ -145,4 +150,4 @@ std::unique_ptr<Link> ConnectGpuDma(LinkConnector& connector, const LinkSpec& sp
   return std::make_unique<GpuDmaLink>(connector, spec);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

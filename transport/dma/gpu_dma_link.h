@@ -5,9 +5,9 @@
 #include "transport/link.h"
 #include "transport/link_connector.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
-// A dma link whose payloads stay in card memory. Its cells carry only where they are.
+// A dma link whose payloads stay in GPU memory. Its descriptors carry only where they are.
 std::unique_ptr<Link> ConnectGpuDma(LinkConnector& connector, const LinkSpec& spec);
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

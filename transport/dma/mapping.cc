@@ -11,7 +11,7 @@
 
 #include "base/lifetime.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
@@ -64,7 +64,7 @@ std::shared_ptr<PeerArena> PeerArena::Of(uint64_t process, Fd file) {
 absl::StatusOr<std::span<std::byte>> PeerArena::Prefix(uint64_t bytes) {
   struct stat file {};
   if (fstat(file_.get(), &file) != 0 || bytes > static_cast<uint64_t>(file.st_size)) {
-    return Error(HCCL_E_MEMORY, "the peer lent memory that it does not have");
+    return Error(HCCL_E_MEMORY, "the peer offered memory that it does not have");
   }
   const std::lock_guard lock(mutex_);
   if (bytes > mapped_bytes_) {
@@ -76,4 +76,4 @@ absl::StatusOr<std::span<std::byte>> PeerArena::Prefix(uint64_t bytes) {
   return std::span(mappings_.back()->data(), std::min<size_t>(mapped_bytes_, file.st_size));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

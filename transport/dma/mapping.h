@@ -9,7 +9,7 @@
 #include "base/fd.h"
 #include "base/status.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 // The start of a memfd, mapped shared.
 class Mapping {
@@ -33,7 +33,7 @@ class Mapping {
 absl::Status Populate(std::byte* data, size_t bytes);
 
 // Another process's arena. It can be as large as that host's memory, so only as much of it is
-// mapped as loans have reached.
+// mapped as zero-copy messages have reached.
 class PeerArena {
  public:
   // One per peer process, however many links lead there.
@@ -53,4 +53,4 @@ class PeerArena {
   size_t mapped_bytes_ = 0;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "transport/net/asio.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 constexpr Duration kGreetWithin = std::chrono::seconds(20);
@@ -143,4 +143,4 @@ void Acceptor::Serve(Fd listener) {
   Spawn(state_->reactor, State::AcceptAll(state_, socket));
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -10,7 +10,7 @@
 #include "transport/net/reactor.h"
 #include "transport/net/socket.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 struct AccessPolicy {
   Secret secret{};
@@ -22,7 +22,8 @@ class Acceptor {
  public:
   using Admit = std::function<void(const Hello&, Fd)>;
 
-  // The process has no descriptor left for connections, and strangers do not hold them.
+  // The process has no descriptor left for connections, and unauthenticated callers do not hold
+  // them.
   using OnExhausted = std::function<void(const absl::Status&)>;
 
   Acceptor(Reactor& reactor, AccessPolicy policy, Admit admit, OnExhausted on_exhausted);
@@ -35,4 +36,4 @@ class Acceptor {
   const std::shared_ptr<State> state_;  // Its coroutines keep it alive.
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -18,7 +18,7 @@
 #include "transport/net/reactor.h"
 #include "transport/net/socket.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 namespace asio = boost::asio;
 using asio::awaitable;
@@ -71,4 +71,4 @@ inline awaitable<void> Sleep(Duration delay) {
 // away meanwhile; HCCL_E_PARA if it refuses, or does not know the secret.
 awaitable<absl::Status> Connect(Socket& socket, Connector connector);
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

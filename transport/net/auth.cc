@@ -8,7 +8,7 @@
 
 #include "base/fd.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 void StartSodium() {
@@ -47,4 +47,4 @@ bool SameProof(const Proof& one, const Proof& other) {
   return crypto_verify_32(one.data(), other.data()) == 0;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -14,7 +14,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 using Secret = std::array<uint8_t, 32>;
 using Nonce = Secret;
@@ -55,4 +55,4 @@ Proof Prove(Prover prover, const Secret& secret, const Hello& hello, const Nonce
 // In constant time.
 bool SameProof(const Proof& one, const Proof& other);
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -2,7 +2,7 @@
 
 #include "transport/net/asio.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 struct FramedConnection::Loops {
   static constexpr uint32_t kLargestFrame = 64 << 20;
@@ -95,4 +95,4 @@ void FramedConnection::Write() {
   });
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

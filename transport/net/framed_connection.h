@@ -8,7 +8,7 @@
 #include "transport/net/reactor.h"
 #include "transport/net/socket.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 class Socket;
 
@@ -47,4 +47,4 @@ class FramedConnection : public std::enable_shared_from_this<FramedConnection> {
   std::string outgoing_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "transport/net/asio.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 Reactor::Reactor() : context_(std::make_unique<Context>()) {
   // The first timer or socket makes Asio open its descriptors.
@@ -38,4 +38,4 @@ void Reactor::After(Duration delay, Action action) {
   timer->async_wait([timer, action = std::move(action)](auto) { action(); });
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

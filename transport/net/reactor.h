@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 // Post and Stop work from any thread; the rest only from the one that calls Run, or while none
 // does.
@@ -30,4 +30,4 @@ class Reactor {
   const std::unique_ptr<Context> context_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -13,7 +13,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 using asio::ip::tcp;
@@ -230,4 +230,4 @@ awaitable<absl::Status> Connect(Socket& socket, Connector connector) {
                   address.ToString(), ": ", error.message());
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "transport/net/auth.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 // An abstract Unix socket if `local_name` is set, which leaves no file behind; otherwise TCP.
 struct Address {
@@ -63,4 +63,4 @@ struct Connector {
   std::string source_ip;  // Optional, and ignored if this host cannot call from there.
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

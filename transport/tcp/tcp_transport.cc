@@ -13,7 +13,7 @@
 
 #include "transport/gpu_staging.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 struct Header {
@@ -61,8 +61,9 @@ class TcpLink final : public Link {
     return static_cast<bool>(socket_);
   }
 
-  bool Send(const Signature& signature, std::span<const std::byte> data, Loan /*loan*/) override {
-    if (data.size() > kSmall && Settle(committed_)) return SendDirectly(signature, data);
+  bool Send(const Signature& signature, std::span<const std::byte> data,
+            const ZeroCopy& /*zero_copy*/) override {
+    if (data.size() > kSmall && Flush(committed_)) return SendDirectly(signature, data);
     std::byte* slot = Reserve(data.size());
     if (slot == nullptr) return false;
     std::ranges::copy(data, slot);
@@ -71,7 +72,7 @@ class TcpLink final : public Link {
   }
 
   std::byte* Reserve(size_t bytes) override {
-    if (!Settle(committed_ - std::min<uint64_t>(committed_, kSlotDepth - 1))) return nullptr;
+    if (!Flush(committed_ - std::min<uint64_t>(committed_, kSlotDepth - 1))) return nullptr;
     Buffer& buffer = queue_[committed_ - flushed_].buffer;
     buffer.Fit(sizeof(Header) + bytes);
     return buffer.data() + sizeof(Header);
@@ -85,7 +86,7 @@ class TcpLink final : public Link {
     frame.sent = 0;
     frame.size = sizeof(header) + bytes;
     Count(traffic_.payload_sent, bytes);
-    if (Settle(++committed_) && replied) std::swap(queue_.front().buffer, inbox_);
+    if (Flush(++committed_) && replied) std::swap(queue_.front().buffer, inbox_);
   }
 
   const Message* Peek(const Signature& expected, std::span<std::byte> into) override {
@@ -105,9 +106,9 @@ class TcpLink final : public Link {
     payload_ = nullptr;
   }
 
-  uint64_t Mark() const override { return committed_; }
+  uint64_t SendPosition() const override { return committed_; }
 
-  bool Settle(uint64_t mark) override {
+  bool Flush(uint64_t position) override {
     while (flushed_ < committed_) {
       Frame& frame = queue_.front();
       frame.sent += Sent(send(socket_.get(), frame.buffer.data() + frame.sent,
@@ -120,10 +121,10 @@ class TcpLink final : public Link {
       const auto queued = static_cast<ptrdiff_t>(committed_ - flushed_++);
       std::rotate(queue_.begin(), queue_.begin() + 1, queue_.begin() + queued);
     }
-    return flushed_ >= mark;
+    return flushed_ >= position;
   }
 
-  bool queues() const override { return true; }
+  bool needs_polling() const override { return true; }
 
  private:
   struct Frame {
@@ -231,4 +232,4 @@ std::unique_ptr<Link> TcpTransport::Connect(LinkConnector& connector, const Link
   return spec.gpu == nullptr ? std::move(link) : StageForGpu(std::move(link), spec);
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

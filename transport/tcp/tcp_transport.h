@@ -3,7 +3,7 @@
 
 #include "transport/transport.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 class TcpTransport final : public Transport {
  public:
@@ -13,4 +13,4 @@ class TcpTransport final : public Transport {
   std::unique_ptr<Link> Connect(LinkConnector& connector, const LinkSpec& spec) const override;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -6,12 +6,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "base/settings.h"
 #include "hcomm/bootstrap/host_address.h"
-#include "hcomm/bootstrap/meeting.h"
+#include "hcomm/bootstrap/rendezvous_spec.h"
+#include "hcomm/config/settings.h"
 #include "test/hcomm/bootstrap/support.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 using std::chrono::milliseconds;
@@ -32,19 +32,19 @@ class Environment {
   std::vector<char*> pointers_;
 };
 
-absl::StatusOr<Settings> SettingsOf(const std::string& items) {
+absl::StatusOr<config::Settings> SettingsOf(const std::string& items) {
   const Environment environment(items);
-  HCCLX_RETURN_IF_ERROR(ReadDeviceSettings().status());
-  return ReadSettings();
+  HCCLX_RETURN_IF_ERROR(config::ReadDeviceSettings().status());
+  return config::ReadSettings();
 }
 
 absl::StatusOr<Launch> LaunchOf(const std::string& items) {
   const Environment environment(items);
-  return LaunchFromEnvironment(ReadSettings().value());
+  return LaunchFromEnvironment(config::ReadSettings().value());
 }
 
 TEST(Settings, ValuesAreHonoured) {
-  const Settings settings =
+  const config::Settings settings =
       SettingsOf(
           "HCCL_CONNECT_TIMEOUT=7\r|HCCL_EXEC_TIMEOUT=1.25|HCCL_BUFFSIZE=2560|"
           "HCCL_DETERMINISTIC=Strict|HCCLX_TRANSPORT=tcp|HCCL_IF_IP=2001:DB8:0::1|"
@@ -56,8 +56,8 @@ TEST(Settings, ValuesAreHonoured) {
   EXPECT_EQ(settings.exec_timeout, milliseconds(1250));
   EXPECT_EQ(settings.heartbeat_timeout, kForever);
   EXPECT_EQ(settings.buffer_bytes, uint64_t{2560} << 20);
-  EXPECT_EQ(settings.determinism, Determinism::kStrict);
-  EXPECT_EQ(settings.emulate, Chip::kAscend950);
+  EXPECT_EQ(settings.determinism, config::Determinism::kStrict);
+  EXPECT_EQ(settings.emulate, config::Chip::kAscend950);
   EXPECT_EQ(absl::StrCat(settings.transport, " ", settings.if_ip, " ", settings.root_host, " ",
                          *settings.root_port, " ", absl::StrJoin(settings.listen_ports, ",")),
             "tcp 2001:db8::1 ::1 80 9,5,6,7");
@@ -71,14 +71,14 @@ TEST(Settings, ValuesWorkAsPeopleTypeThem) {
         .value();
   };
   for (const char* on : {"1", "True", "ON", "yes\r", "\"true\"", " ' 1 ' "}) {
-    EXPECT_EQ(switches(on).determinism, Determinism::kRepeatable) << on;
+    EXPECT_EQ(switches(on).determinism, config::Determinism::kRepeatable) << on;
     EXPECT_TRUE(switches(on).entry_log) << on;
   }
   for (const char* off : {"0", "FALSE", "Off", "'no'"}) {
-    EXPECT_EQ(switches(off).determinism, Determinism::kOff) << off;
+    EXPECT_EQ(switches(off).determinism, config::Determinism::kOff) << off;
     EXPECT_FALSE(switches(off).entry_log) << off;
   }
-  const Settings settings =
+  const config::Settings settings =
       SettingsOf(
           "HCCLX_HEARTBEAT_TIMEOUT=off|HCCL_EXEC_TIMEOUT=.5|HCCLX_EMULATE=ascend910b3|"
           "HCCL_SOCKET_FAMILY=ipv6|HCCL_HOST_SOCKET_PORT_RANGE=\"5 - 6, 9\"|"
@@ -86,12 +86,13 @@ TEST(Settings, ValuesWorkAsPeopleTypeThem) {
           .value();
   EXPECT_EQ(settings.heartbeat_timeout, kForever);
   EXPECT_EQ(settings.exec_timeout, milliseconds(500));
-  EXPECT_EQ(settings.emulate, Chip::kAscend910B);
+  EXPECT_EQ(settings.emulate, config::Chip::kAscend910B);
   EXPECT_TRUE(settings.ipv6);
   EXPECT_EQ(absl::StrJoin(settings.listen_ports, ","), "5,6,9");
-  EXPECT_TRUE(settings.algo.reduce == (Families{Family::kRing, Family::kAuto}));
+  EXPECT_TRUE(settings.algo[static_cast<size_t>(Collective::kReduce)] ==
+              (config::Families{config::Family::kRing, config::Family::kAuto}));
   const Environment environment("HCCLX_TRACE=0");
-  EXPECT_EQ(ReadTraceSettings().value().directory, "");
+  EXPECT_EQ(config::ReadTraceSettings().value().directory, "");
 }
 
 TEST(Settings, ABadValueIsNamed) {
@@ -128,22 +129,29 @@ TEST(Settings, ABadValueIsNamed) {
 }
 
 TEST(AlgoChoice, EachLevelAndOperationGetsTheNearestFamily) {
-  const AlgoChoice all = ParseAlgoChoice(" level1 : H-D_R ; level0:fullmesh;level2:ring").value();
-  EXPECT_TRUE(all.reduce == (Families{Family::kMesh, Family::kDoubling}));
-  const AlgoChoice each =
-      ParseAlgoChoice("allreduce=level0:ring/alltoall=level1:pairwise/allgather=level1:NB").value();
-  EXPECT_TRUE(each.all_reduce == (Families{Family::kRing, Family::kAuto}));
-  EXPECT_TRUE(each.all_gather == (Families{Family::kAuto, Family::kDoubling}));
-  EXPECT_TRUE(each.broadcast == Families{});
+  const config::AlgoChoice all =
+      config::ParseAlgoChoice(" level1 : H-D_R ; level0:fullmesh;level2:ring").value();
+  EXPECT_TRUE(all[static_cast<size_t>(Collective::kReduce)] ==
+              (config::Families{config::Family::kMesh, config::Family::kDoubling}));
+  const config::AlgoChoice each =
+      config::ParseAlgoChoice("allreduce=level0:ring/alltoall=level1:pairwise/allgather=level1:NB")
+          .value();
+  EXPECT_TRUE(each[static_cast<size_t>(Collective::kAllReduce)] ==
+              (config::Families{config::Family::kRing, config::Family::kAuto}));
+  EXPECT_TRUE(each[static_cast<size_t>(Collective::kAllGather)] ==
+              (config::Families{config::Family::kAuto, config::Family::kDoubling}));
+  EXPECT_TRUE(each[static_cast<size_t>(Collective::kBroadcast)] == config::Families{});
 }
 
 TEST(AlgoChoice, EachAlgorithmCanBeNamed) {
   for (uint8_t value = 0; value <= static_cast<uint8_t>(Algorithm::kDoubling); ++value) {
     const auto algorithm = static_cast<Algorithm>(value);
-    const AlgoChoice choice =
-        ParseAlgoChoice(absl::StrCat("reduce=exact:", NameOf(algorithm))).value();
-    EXPECT_EQ(choice.reduce.exact, algorithm);
-    EXPECT_TRUE(choice.all_reduce == Families{});
+    const config::AlgoChoice choice =
+        config::ParseAlgoChoice(
+            absl::StrCat("reduce=exact:", NameOf(Collective::kReduce, algorithm)))
+            .value();
+    EXPECT_EQ(choice[static_cast<size_t>(Collective::kReduce)].exact, algorithm);
+    EXPECT_TRUE(choice[static_cast<size_t>(Collective::kAllReduce)] == config::Families{});
   }
 }
 
@@ -158,7 +166,7 @@ TEST(AlgoChoice, AFaultIsExplained) {
       {"reduce=level0:null", "use level0:NA"},
       {"level0:ring/reduce=level0:ring", "cannot be mixed"}};
   for (const auto& [text, words] : kFaults) {
-    EXPECT_TRUE(Fails(ParseAlgoChoice(text).status(), HCCL_E_PARA, words));
+    EXPECT_TRUE(Fails(config::ParseAlgoChoice(text).status(), HCCL_E_PARA, words));
   }
 }
 
@@ -195,7 +203,7 @@ TEST(AlgoChoice, FuzzedTextIsTakenExactlyIfItIsGrammatical) {
   int accepted = 0;
   for (int round = 0; round < 30'000; ++round) {
     const std::string text = Mutate(samples[round % 3], words, random);
-    const absl::Status status = ParseAlgoChoice(text).status();
+    const absl::Status status = config::ParseAlgoChoice(text).status();
     ASSERT_EQ(status.ok(), IsGrammatical(text)) << text;
     ASSERT_TRUE(status.ok() || Fails(status, HCCL_E_PARA, "HCCL_ALGO: "));
     accepted += status.ok();
@@ -247,13 +255,14 @@ TEST(Launcher, GivesRankSizeLocalRankAndRankZerosHost) {
       {slurm + torchrun, "5/8 1 head"},
       {slurm + table, "1/3 1 203.0.113.1"}};
   for (const auto& [items, expected] : cases) {
-    const auto [meeting, local_rank] = LaunchOf(items).value();
-    EXPECT_EQ(absl::StrCat(meeting.rank, "/", meeting.size, " ", local_rank, " ", meeting.host),
-              expected);
+    const auto [rendezvous, local_rank] = LaunchOf(items).value();
+    EXPECT_EQ(
+        absl::StrCat(rendezvous.rank, "/", rendezvous.size, " ", local_rank, " ", rendezvous.host),
+        expected);
   }
-  EXPECT_NE(LaunchOf(slurm).value().meeting.job,
-            LaunchOf("SLURM_STEP_ID=1|" + slurm).value().meeting.job);
-  EXPECT_EQ(LaunchOf(torchrun + "HCCL_IF_BASE_PORT=2000").value().meeting.port, 2001);
+  EXPECT_NE(LaunchOf(slurm).value().rendezvous.job,
+            LaunchOf("SLURM_STEP_ID=1|" + slurm).value().rendezvous.job);
+  EXPECT_EQ(LaunchOf(torchrun + "HCCL_IF_BASE_PORT=2000").value().rendezvous.port, 2001);
   EXPECT_TRUE(Fails(LaunchOf(mpi).status(), HCCL_E_PARA, "set HCCLX_ROOT_ADDR"));
   EXPECT_TRUE(Fails(LaunchOf(table + "RANK_SIZE=8").status(), HCCL_E_PARA, "must be 3"));
   EXPECT_TRUE(Fails(LaunchOf("RANK=4|WORLD_SIZE=4").status(), HCCL_E_PARA, "RANK is \"4\""));
@@ -261,4 +270,4 @@ TEST(Launcher, GivesRankSizeLocalRankAndRankZerosHost) {
 }
 
 }  // namespace
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

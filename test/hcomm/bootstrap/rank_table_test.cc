@@ -9,18 +9,18 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "base/json.h"
-#include "hcomm/bootstrap/meeting.h"
+#include "hcomm/bootstrap/rendezvous_spec.h"
+#include "hcomm/config/json.h"
 #include "test/hcomm/bootstrap/support.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 constexpr const char* kPod = "group_list-pod";
 constexpr const char* kLab = "group_list-lab";
 
 std::string Sample(const char* format) {
-  return ReadSmallFile(absl::StrCat(TABLES "/", format, ".json")).value();
+  return config::ReadSmallFile(absl::StrCat(TABLES "/", format, ".json")).value();
 }
 
 // Apostrophes stand for quotes.
@@ -96,7 +96,7 @@ TEST(RankTable, APodNameAndADeviceMakeARank) {
 
 TEST(RankTable, OnlyItsMeaningIdentifiesTheJob) {
   const auto job = [](const char* from, const char* to) {
-    return MeetingFromTable(Edited("1.0", from, to).value(), 0, {}).value().job;
+    return RendezvousFromTable(Edited("1.0", from, to).value(), 0, {}).value().job;
   };
   EXPECT_EQ(job("\n", "\r\n"), job("'5'", "5"));
   EXPECT_NE(job("\n", "\r\n"), job("'5'", "6"));
@@ -139,8 +139,8 @@ void ExpectConsistent(const RankTable& table) {
   }
   ASSERT_EQ(listed, table.ranks.size());
   ASSERT_EQ(table.ranks.at(0).server, 0U);
-  const Meeting meeting = MeetingFromTable(table, 0, {}).value_or(Meeting());
-  EXPECT_FALSE(meeting.host.starts_with("198.51.100.")) << "a device's address";
+  const RendezvousSpec rendezvous = RendezvousFromTable(table, 0, {}).value_or(RendezvousSpec());
+  EXPECT_FALSE(rendezvous.host.starts_with("198.51.100.")) << "a device's address";
 }
 
 TEST(RankTable, FuzzedTextGivesAConsistentTableOrAOneLineError) {
@@ -172,4 +172,4 @@ TEST(RankTable, FuzzedTextGivesAConsistentTableOrAOneLineError) {
 }
 
 }  // namespace
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

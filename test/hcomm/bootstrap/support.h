@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "gtest/gtest.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 
 inline testing::AssertionResult Fails(const absl::Status& status, HcclResult code,
                                       absl::string_view words) {
@@ -42,4 +42,4 @@ inline std::string Mutate(std::string text, std::span<const std::string> words,
   return text;
 }
 
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

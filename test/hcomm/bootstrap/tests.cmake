@@ -1,5 +1,5 @@
 set(here ${CMAKE_CURRENT_LIST_DIR})
-hcclx_test(bootstrap_test LIBRARIES hcclx_core
+hcclx_test(bootstrap_test LIBRARIES hcclx_control
   SOURCES ${here}/environment_test.cc ${here}/rank_table_test.cc ${here}/wire_test.cc)
 target_compile_definitions(bootstrap_test PRIVATE TABLES="${here}/tables")
 

@@ -1,4 +1,4 @@
-// Fuzzes what decodes a peer's bytes, from behind the secret that keeps strangers from it.
+// Fuzzes what decodes a peer's bytes, from behind the secret that keeps other programs from it.
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -17,7 +17,7 @@
 #include "transport/net/framed_connection.h"
 #include "transport/tcp/tcp_transport.h"
 
-namespace hcclx {
+namespace hcclx::bootstrap {
 namespace {
 
 constexpr int kPatienceMs = 60'000;
@@ -47,8 +47,8 @@ std::string SpoiltFrame(const wire::Rendezvous& message, std::mt19937& random) {
   }
 }
 
-Address NewAddress() {
-  return {.local_name = absl::StrCat(LocalNamePrefix(), "test.", RandomId())};
+transport::Address NewAddress() {
+  return {.local_name = absl::StrCat(transport::LocalNamePrefix(), "test.", RandomId())};
 }
 
 void Send(const Fd& socket, const std::string& bytes) {
@@ -56,15 +56,15 @@ void Send(const Fd& socket, const std::string& bytes) {
 }
 
 // A socket that has greeted the rendezvous.
-Fd Call(const Address& address) {
-  Reactor reactor;
+Fd Call(const transport::Address& address) {
+  transport::Reactor reactor;
   Fd socket;
-  const auto keep = [&](FramedConnection& connection) {
+  const auto keep = [&](transport::FramedConnection& connection) {
     socket = Fd(dup(connection.socket().get()));
     reactor.Stop();
   };
-  const auto connection = FramedConnection::Dial(
-      reactor, {address, {.purpose = Hello::kRendezvous}},
+  const auto connection = transport::FramedConnection::Dial(
+      reactor, {address, {.purpose = transport::Hello::kRendezvous}},
       {.on_close = [&](auto&, const auto&) { reactor.Stop(); }, .on_connect = keep});
   reactor.Run();
   EXPECT_TRUE(socket);
@@ -103,9 +103,9 @@ TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
     // A failed server lingers, so many are ended together.
     constexpr int kServers = 100;
     for (int id = 0; id < kServers; ++id) {
-      const Address address = NewAddress();
+      const transport::Address address = NewAddress();
       std::vector<Fd> listeners;
-      listeners.push_back(Listen(address).value());
+      listeners.push_back(transport::Listen(address).value());
       ServeRendezvous(id, std::move(listeners), {}, std::chrono::milliseconds(kPatienceMs));
       wire::Rendezvous message;
       message.mutable_join()->set_size(random() % 4 == 0 ? random() % 4 - 1 : 1);
@@ -117,8 +117,8 @@ TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
       Send(socket, SpoiltFrame(message, random));
       shutdown(socket.get(), SHUT_WR);
       while (ReceiveMessage(socket, message)) {
-        EXPECT_EQ(message.roster().members_size(), message.has_roster() ? 1 : 0);
-        rosters += message.has_roster();
+        EXPECT_EQ(message.peer_table().members_size(), message.has_peer_table() ? 1 : 0);
+        rosters += message.has_peer_table();
         failures += message.has_failure();
       }
     }
@@ -131,35 +131,35 @@ TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
 TEST(Wire, TheRosterGivesTheRoundTripToOtherHosts) {
   for (const std::string& host : {HostId(), std::string("elsewhere")}) {
     std::vector<Fd> listeners;
-    listeners.push_back(Listen({.ip = "127.0.0.1"}).value());
-    const Address address = LocalAddressOf(listeners[0]);
+    listeners.push_back(transport::Listen({.ip = "127.0.0.1"}).value());
+    const transport::Address address = transport::LocalAddressOf(listeners[0]);
     ServeRendezvous(1, std::move(listeners), {}, std::chrono::milliseconds(kPatienceMs));
     const Fd socket = Call(address);
     wire::Rendezvous message;
     message.mutable_join()->set_size(1);
     message.mutable_join()->mutable_member()->set_host_id(host);
     Send(socket, Frame(message.SerializeAsString()));
-    while (!message.has_roster()) ASSERT_TRUE(ReceiveMessage(socket, message));
-    EXPECT_EQ(message.roster().round_trip_us() > 0, host != HostId());
+    while (!message.has_peer_table()) ASSERT_TRUE(ReceiveMessage(socket, message));
+    EXPECT_EQ(message.peer_table().round_trip_us() > 0, host != HostId());
     EndRendezvous(1);
   }
 }
 
 TEST(Wire, RanksOfOneControlGroupShareItsQuota) {
-  const Address address = NewAddress();
-  const Fd listener = Listen(address).value();
+  const transport::Address address = NewAddress();
+  const Fd listener = transport::Listen(address).value();
   // Ranks 0 and 1 share one core's time on a machine that has many, and rank 2 has its own.
   for (const int rank : {0, 2}) {
     const std::jthread server([&] {
       AwaitInput(listener);
-      const Fd socket = Accept(listener);
+      const Fd socket = transport::Accept(listener);
       wire::Rendezvous heard;
-      Receive(socket, sizeof(Hello));
+      Receive(socket, sizeof(transport::Hello));
       ASSERT_TRUE(ReceiveMessage(socket, heard));
       wire::Rendezvous message;
-      message.mutable_roster()->mutable_salt()->resize(sizeof(Nonce));
+      message.mutable_peer_table()->mutable_salt()->resize(sizeof(transport::Nonce));
       for (int index = 0; index < 3; ++index) {
-        wire::Member& member = *message.mutable_roster()->add_members();
+        wire::Member& member = *message.mutable_peer_table()->add_members();
         member.set_cpus(std::string(8, '\xff'));
         member.set_cpu_quota(1);
         member.set_cpu_group(1 + index / 2);
@@ -167,20 +167,20 @@ TEST(Wire, RanksOfOneControlGroupShareItsQuota) {
       }
       Send(socket, Frame(message.SerializeAsString()));
     });
-    const Roster roster =
+    const PeerTable peer_table =
         JoinRendezvous({.addresses = {address}, .local_ip = "127.0.0.1", .size = 3}, {})
             .value()
-            .roster;
-    EXPECT_EQ(roster.most_ranks_per_core, 2);
-    EXPECT_EQ(roster.crowded_here, rank == 0);
+            .peer_table;
+    EXPECT_EQ(peer_table.most_ranks_per_core, 2);
+    EXPECT_EQ(peer_table.oversubscribed_here, rank == 0);
   }
 }
 
 void AnswerBadly(const Fd& listener, std::mt19937& random) {
   AwaitInput(listener);
-  const Fd socket = Accept(listener);
+  const Fd socket = transport::Accept(listener);
   wire::Rendezvous heard;
-  Receive(socket, sizeof(Hello));
+  Receive(socket, sizeof(transport::Hello));
   ASSERT_TRUE(ReceiveMessage(socket, heard));
   wire::Rendezvous message;
   message.set_host("rank 1");
@@ -188,27 +188,27 @@ void AnswerBadly(const Fd& listener, std::mt19937& random) {
   if (random() % 4 == 0) {
     message.mutable_failure()->set_code(static_cast<int32_t>(random() % 4 - 1));
   } else {
-    wire::Roster& roster = *message.mutable_roster();
-    roster.mutable_salt()->resize(random() % 4 == 0 ? random() % 40 : sizeof(Nonce));
-    roster.add_members()->set_local_name(heard.join().member().local_name());
-    roster.add_members()->set_cpus(std::string(random() % 200, '\1'));
+    wire::PeerTable& peer_table = *message.mutable_peer_table();
+    peer_table.mutable_salt()->resize(random() % 4 == 0 ? random() % 40 : sizeof(transport::Nonce));
+    peer_table.add_members()->set_local_name(heard.join().member().local_name());
+    peer_table.add_members()->set_cpus(std::string(random() % 200, '\1'));
   }
   Send(socket, SpoiltFrame(message, random));
 }
 
 TEST(Wire, ARankTakesOnlyARosterThatFitsItsJob) {
   std::mt19937 random(1);
-  const Address address = NewAddress();
-  const Fd listener = Listen(address).value();
+  const transport::Address address = NewAddress();
+  const Fd listener = transport::Listen(address).value();
   int seated = 0;
   for (int round = 0; round < 1000; ++round) {
     const std::jthread server([&] { AnswerBadly(listener, random); });
-    const auto seat =
+    const auto bootstrap =
         JoinRendezvous({.addresses = {address}, .local_ip = "127.0.0.1", .size = 2}, {});
-    ASSERT_EQ(HcclCodeOf(seat.status()) == HCCL_SUCCESS, seat.ok());
-    if (!seat.ok()) continue;
-    ASSERT_EQ(seat->roster.members.size(), 2U);
-    ASSERT_EQ(seat->roster.rank, 0U);
+    ASSERT_EQ(HcclCodeOf(bootstrap.status()) == HCCL_SUCCESS, bootstrap.ok());
+    if (!bootstrap.ok()) continue;
+    ASSERT_EQ(bootstrap->peer_table.members.size(), 2U);
+    ASSERT_EQ(bootstrap->peer_table.rank, 0U);
     ++seated;
   }
   EXPECT_GT(seated, 100);
@@ -217,23 +217,23 @@ TEST(Wire, ARankTakesOnlyARosterThatFitsItsJob) {
 TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
   constexpr uint32_t kMagic = 0x31584c48;
   constexpr uint32_t kSlot = 10'000;
-  const Endpoint self = {.rank = 1};
-  const Endpoint peer = {.rank = 0};
+  const transport::Endpoint self = {.rank = 1};
+  const transport::Endpoint peer = {.rank = 0};
   std::mt19937 random(1);
-  const Fd listener = Listen({.ip = "127.0.0.1"}).value();
+  const Fd listener = transport::Listen({.ip = "127.0.0.1"}).value();
   sockaddr_storage storage{};
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t length = sizeof(storage);
   ASSERT_EQ(getsockname(listener.get(), address, &length), 0);
-  Reactor reactor;
-  LinkConnector connector(reactor, self, {}, {});
+  transport::Reactor reactor;
+  transport::LinkConnector connector(reactor, self, {}, {});
   const std::jthread service([&] { reactor.Run(); });
   const absl::Cleanup stop = [&] { reactor.Stop(); };
   int delivered = 0;
   for (int round = 0; round < 2000; ++round) {
     std::vector<std::byte> into(random() % 2 == 0 ? random() % 8 : kSlot - 8 + random() % 16);
     const std::string header =
-        BytesOf(kMagic) + BytesOf<uint32_t>(into.size()) + BytesOf(Signature());
+        BytesOf(kMagic) + BytesOf<uint32_t>(into.size()) + BytesOf(transport::Signature());
     std::string stream;
     for (int message = 0; message < 3; ++message) {
       stream += random() % 2 == 0 ? header : Spoil(header, random);
@@ -242,15 +242,15 @@ TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
     Fd caller(socket(AF_INET, SOCK_STREAM, 0));
     ASSERT_EQ(connect(caller.get(), address, length), 0);
     AwaitInput(listener);
-    reactor.Post([&] { connector.Accept({}, peer, Accept(listener)); });
+    reactor.Post([&] { connector.Accept({}, peer, transport::Accept(listener)); });
     Receive(caller, 1);
     Send(std::exchange(caller, Fd()), stream);
-    const auto link = TcpTransport().Connect(connector, {self, peer, 0, 0, kSlot});
+    const auto link = transport::TcpTransport().Connect(connector, {self, peer, 0, 0, kSlot});
     while (!link->Open()) std::this_thread::yield();
     connector.Forget(0);
     for (const Deadline end = After(std::chrono::milliseconds(kPatienceMs));
          link->failure().ok() && Clock::now() < end;) {
-      const Message* message = link->Peek({}, into);
+      const transport::Message* message = link->Peek({}, into);
       if (message == nullptr) continue;
       ASSERT_LE(message->bytes, kSlot);
       const std::string payload(reinterpret_cast<const char*>(message->data), message->bytes);
@@ -264,4 +264,4 @@ TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
 }
 
 }  // namespace
-}  // namespace hcclx
+}  // namespace hcclx::bootstrap

@@ -12,8 +12,8 @@
 
 #include "hccl/hccl_ex.h"
 #include "hcomm/hcomm_res.h"
+#include "test/support/checked_call.h"
 #include "test/support/sanitizers.h"
-#include "test/support/trial.h"
 
 namespace hcclx::test {
 namespace {
@@ -43,7 +43,7 @@ std::string NameOf(HcclComm comm) {
 }
 
 std::string AlgorithmOfAnAllReduce(HcclComm comm, aclrtStream stream) {
-  Try({{kAllReduce, 10'000}}, comm, stream);
+  RunAndVerify({{kAllReduce, 10'000}}, comm, stream);
   const char* name = "";
   EXPECT_OK(HcclxCommGetLastAlgorithm(comm, &name));
   return name;
@@ -62,9 +62,9 @@ TEST(Creation, PendingRootInfosMakeIndependentCommunicators) {
     EXPECT_OK(HcclGetRankSize(backwards, &size));
     EXPECT_EQ(std::pair(id, size), std::pair(2 - rank.id, 3U));
     EXPECT_NE(NameOf(backwards), NameOf(rank.comm));
-    Try({{kAllGather}}, backwards, rank.stream);
+    RunAndVerify({{kAllGather}}, backwards, rank.stream);
     EXPECT_OK(HcclCommDestroy(backwards));
-    Try({{kAllGather}}, rank);
+    RunAndVerify({{kAllGather}}, rank);
   });
 }
 
@@ -75,7 +75,7 @@ TEST(Creation, ATableServesAgainAfterADestroyOnAnotherThread) {
       HcclComm comm = nullptr;
       EXPECT_OK(HcclCommInitClusterInfoConfig(rank.table.c_str(), rank.id, &config, &comm));
       EXPECT_EQ(NameOf(comm), "from a table");
-      Try({{kAllReduce, 100'000}}, comm, rank.stream);
+      RunAndVerify({{kAllReduce, 100'000}}, comm, rank.stream);
       std::thread([&] {
         EXPECT_OK(bound ? aclrtSetDevice(7) : ACL_SUCCESS);
         EXPECT_OK(HcclCommDestroy(comm));
@@ -101,15 +101,15 @@ TEST(Creation, OneThreadDrivesAllRanksOfInitAll) {
       for (uint32_t turn = 0; turn < 2 * kOperators; ++turn) {
         const Call call = {static_cast<Operator>(turn / 2), turn % 2 == 0 ? 3U : 100'003U};
         const bool grouped = turn % 3 == 0 && call.what < kBarrier;
-        std::vector<Trial> trials;
+        std::vector<CheckedCall> checked_calls;
         EXPECT_OK(grouped ? HcclGroupStart() : HCCL_SUCCESS);
         for (int id = 0; id < 4; ++id) {
           EXPECT_OK(aclrtSetDevice(devices[id]));
-          EXPECT_OK(trials.emplace_back(call, comms[id]).Enqueue(streams[id]));
+          EXPECT_OK(checked_calls.emplace_back(call, comms[id]).Enqueue(streams[id]));
         }
         EXPECT_OK(grouped ? HcclGroupEnd() : HCCL_SUCCESS);
         for (aclrtStream stream : streams) EXPECT_OK(aclrtSynchronizeStream(stream));
-        for (const Trial& trial : trials) EXPECT_TRUE(trial.Verify());
+        for (const CheckedCall& checked_call : checked_calls) EXPECT_TRUE(checked_call.Verify());
       }
       for (HcclComm comm : comms) EXPECT_OK(HcclCommDestroy(comm));
       EXPECT_OK(aclrtSetDevice(0));
@@ -144,21 +144,21 @@ TEST(Creation, SubCommunicatorsNeedNoExchangeAndOutliveTheirParent) {
     const uint32_t own = std::ranges::find(members, rank.id) - members.begin();
     HcclCommConfig config = Config();
     HcclComm sub = nullptr;
-    for (uint32_t turn = 0; turn < rank.size; ++turn, rank.Meet()) {
+    for (uint32_t turn = 0; turn < rank.size; ++turn, rank.Barrier()) {
       if (turn != rank.id) continue;
       EXPECT_OK(HcclCreateSubCommConfig(&rank.comm, members.size(), members.data(), 42, own,
                                         &config, &sub));
     }
     EXPECT_EQ(NameOf(sub), NameOf(rank.comm) + "_sub_42");
-    Try({{kAllGather}, {kAllReduce, 100'000}}, sub, rank.stream);
-    Try({{kAllGather}}, rank);
+    RunAndVerify({{kAllGather}, {kAllReduce, 100'000}}, sub, rank.stream);
+    RunAndVerify({{kAllGather}}, rank);
 
     // The same id and members again.
     EXPECT_OK(HcclCommDestroy(sub));
     EXPECT_OK(HcclCreateSubCommConfig(&rank.comm, members.size(), members.data(), 42, own, &config,
                                       &sub));
     EXPECT_OK(HcclCommDestroy(std::exchange(rank.comm, sub)));
-    Try({{kAlltoAll}, {kBatchSendRecv}}, rank);
+    RunAndVerify({{kAlltoAll}, {kBatchSendRecv}}, rank);
   });
 }
 
@@ -169,21 +169,21 @@ TEST(Groups, NestAndSubmitAtTheOutermostEnd) {
       EXPECT_OK(HcclGroupStatusGet(&inside));
       return inside;
     };
-    Trial trial({}, rank.comm);
+    CheckedCall checked_call({}, rank.comm);
     EXPECT_FALSE(in_group());
     EXPECT_OK(HcclGroupStart());
     EXPECT_OK(HcclGroupStart());
-    EXPECT_OK(trial.Enqueue(rank.stream));
+    EXPECT_OK(checked_call.Enqueue(rank.stream));
     EXPECT_OK(HcclGroupEnd());
     EXPECT_TRUE(in_group());
     std::thread([&] { EXPECT_FALSE(in_group()); }).join();
     rank.Synchronize();
-    EXPECT_FALSE(trial.Verify());
-    rank.Meet();
+    EXPECT_FALSE(checked_call.Verify());
+    rank.Barrier();
     EXPECT_OK(HcclGroupEnd());
     EXPECT_FALSE(in_group());
     rank.Synchronize();
-    EXPECT_TRUE(trial.Verify());
+    EXPECT_TRUE(checked_call.Verify());
     EXPECT_TRUE(Refused(HcclGroupEnd(), HCCL_E_NOT_SUPPORT));
   });
 }
@@ -224,7 +224,7 @@ TEST(Config, IsReadBackAndNamesAreLookedUpPerDevice) {
     config.hcclBufferSize = 1;
     config.hcclWorldRankID = rank.id;
     rank.comm = Connect(rank, config);
-    Try({{kAllReduce, 1'000'003}}, rank);
+    RunAndVerify({{kAllReduce, 1'000'003}}, rank);
     char algo[HCCL_COMM_ALGO_MAX_LENGTH];
     EXPECT_OK(HcclConfigGetInfo(rank.comm, HCCL_CONFIG_TYPE_HCCL_ALGO, sizeof(algo), algo));
     EXPECT_STREQ(algo, config.hcclAlgo);
@@ -282,15 +282,15 @@ TEST(Status, SuspendAndResumeAreSeenByNameAndByCallbacks) {
       EXPECT_OK(HcclCommGetStatus(NameOf(rank.comm).c_str(), &value));
       return value;
     };
-    Try({{}}, rank);
+    RunAndVerify({{}}, rank);
     EXPECT_EQ(status(), HCCL_COMM_STATUS_READY);
     EXPECT_OK(HcclCommSuspend(rank.comm));
     EXPECT_EQ(status(), HCCL_COMM_STATUS_SUSPENDING);
     EXPECT_TRUE(Refused(HcclBarrier(rank.comm, rank.stream), HCCL_E_SUSPENDING));
-    rank.Meet();
+    rank.Barrier();
     EXPECT_OK(HcclCommResume(rank.comm));
     EXPECT_EQ(status(), HCCL_COMM_STATUS_READY);
-    Try({{}, {kSendRecv}}, rank);
+    RunAndVerify({{}, {kSendRecv}}, rank);
     HcclResult fault = HCCL_E_RESERVED;
     EXPECT_OK(HcclGetCommAsyncError(rank.comm, &fault));
     EXPECT_EQ(fault, HCCL_SUCCESS);
@@ -382,7 +382,7 @@ TEST(Memory, AReservedRangeCarriesCollectivesWhileItIsActive) {
 
 // A rank's average, with shared pages counted once and the program's own files left out.
 int64_t ResidentKiB(const Rank& rank) {
-  rank.Meet();
+  rank.Barrier();
   std::ifstream file("/proc/self/smaps_rollup");
   int64_t total = 0;
   for (std::string line; std::getline(file, line);) {
@@ -404,7 +404,8 @@ TEST(Cost, ACommunicatorTakesUnderOneMiBIdleAndSixteenBusy) {
       // Heap memory is the worst case, as all of it is staged.
       for (const Operator what : {kAllReduce, kAlltoAll, kBatchSendRecv}) {
         const uint64_t count = what == kAllReduce ? 8 << 20 : 1 << 19;
-        Try({{.what = what, .count = count, .in_place = kEveryRank, .on_heap = kEveryRank}}, rank);
+        RunAndVerify(
+            {{.what = what, .count = count, .in_place = kEveryRank, .on_heap = kEveryRank}}, rank);
       }
       EXPECT_LE(ResidentKiB(rank) - before, 16 << 10);
     });
@@ -429,7 +430,7 @@ TEST(Cost, CreatingAndDestroyingLeaksNothing) {
     RunJob({3, kProcesses, {{"HCCLX_TRANSPORT", transport}}, 1, false}, [](Rank& rank) {
       const auto cycle = [&] {
         HcclComm comm = Connect(rank);
-        Try({{kAllReduce, 100'000}, {kBatchSendRecv, 10'000}}, comm, rank.stream);
+        RunAndVerify({{kAllReduce, 100'000}, {kBatchSendRecv, 10'000}}, comm, rank.stream);
         EXPECT_OK(HcclCommDestroy(comm));
       };
       // The first one starts what the process keeps, such as the arena.

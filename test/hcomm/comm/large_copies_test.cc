@@ -1,7 +1,7 @@
-// Calls large enough for a sender to copy lent tiles, and for results to bypass the cache.
+// Calls large enough for a sender to copy zero-copy tiles, and for results to bypass the cache.
+#include "test/support/checked_call.h"
 #include "test/support/forbid.h"
 #include "test/support/sanitizers.h"
-#include "test/support/trial.h"
 
 namespace hcclx::test {
 namespace {
@@ -14,7 +14,8 @@ void TryCopies(const Rank& rank) {
     uint32_t turn = 0;
     for (const uint64_t on_heap : {kEveryRank, kOddRanks, ~kOddRanks, uint64_t{0}}) {
       ++turn;
-      Try({{what, 170'001, HCCL_DATA_TYPE_INT32, HCCL_REDUCE_SUM, turn / 2, turn, turn, on_heap}},
+      RunAndVerify(
+          {{what, 170'001, HCCL_DATA_TYPE_INT32, HCCL_REDUCE_SUM, turn / 2, turn, turn, on_heap}},
           rank);
     }
   }
@@ -30,7 +31,7 @@ TEST(LargeCopies, GoOnWhenTheSystemStartsToForbidKernelCopies) {
   if (prctl(PR_GET_SECCOMP) < 0) GTEST_SKIP() << "this system takes no seccomp filter";
   for (const uint32_t forbidden_from : {0, 1}) {
     RunJob({2, Ranks::kProcesses}, [&](Rank& rank) {
-      Try({{.what = kAllGather, .count = 170'001, .on_heap = kEveryRank}}, rank);
+      RunAndVerify({{.what = kAllGather, .count = 170'001, .on_heap = kEveryRank}}, rank);
       ASSERT_TRUE(rank.id < forbidden_from || ForbidKernelCopies(/*all_threads=*/true));
       TryCopies(rank);
     });
@@ -42,7 +43,7 @@ TEST(LargeCopies, ResultsThatOutgrowTheCacheAreRight) {
   RunJob({2, Ranks::kProcesses}, [](Rank& rank) {
     for (const Operator what : {kAllReduce, kBroadcast, kSendRecv}) {
       for (const uint64_t on_heap : {kEveryRank, kOddRanks, uint64_t{0}}) {
-        Try({{.what = what, .count = (2 << 20) + 5, .on_heap = on_heap}}, rank);
+        RunAndVerify({{.what = what, .count = (2 << 20) + 5, .on_heap = on_heap}}, rank);
       }
     }
   });

@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "hccl/hcclx_fusion.h"
+#include "test/support/checked_call.h"
 #include "test/support/device.h"
 #include "test/support/sanitizers.h"
-#include "test/support/trial.h"
 
 namespace hcclx::test {
 namespace {
@@ -128,13 +128,13 @@ TEST(Free, ABufferInUseLastsUntilItsCallEnds) {
       RunJob({2, kProcesses}, [&](Rank& rank) {
         char* input = Allocate(bytes, 1 + static_cast<int>(rank.id));
         char* output = Allocate(bytes);
-        if (rank.id == 1) rank.Meet();
+        if (rank.id == 1) rank.Barrier();
         EXPECT_OK(grouped ? HcclGroupStart() : HCCL_SUCCESS);
         EXPECT_OK(HcclAllReduce(input, output, bytes, kByte, kSum, rank.comm, rank.stream));
         EXPECT_OK(aclrtFree(input));
         if (rank.id == 0) {
           EXPECT_NE(Allocate(bytes, 40), input);
-          rank.Meet();
+          rank.Barrier();
         }
         EXPECT_OK(grouped ? HcclGroupEnd() : HCCL_SUCCESS);
         std::vector<char> sum(bytes);
@@ -212,7 +212,7 @@ TEST(AddressSpace, SixteenRanksSumWithinFourGiB) {
     LimitAddressSpace(rlim_t{4} << 30);
     const HcclRootInfo info = rank.ShareRootInfo();
     EXPECT_OK(HcclCommInitRootInfo(rank.size, &info, rank.id, &rank.comm));
-    Try({{Operator::kAllReduce, 1 << 18}}, rank);
+    RunAndVerify({{Operator::kAllReduce, 1 << 18}}, rank);
   });
 }
 
@@ -231,14 +231,14 @@ TEST(AddressSpace, EveryRankLearnsWhoRanOut) {
       // So that the service thread has its heap by then.
       EXPECT_OK(HcclxHostBarrier(rank.comm, -1));
       if (rank.id == 1) LimitAddressSpace(1 << 20);
-      rank.Meet();
+      rank.Barrier();
       if (HcclAllReduce(data, data, 8 << 20, kByte, kSum, rank.comm, rank.stream) == HCCL_SUCCESS) {
         EXPECT_NE(aclrtSynchronizeStream(rank.stream), ACL_SUCCESS);
       }
       const std::string text = RecentError();
       EXPECT_NE(text.find("ulimit -v"), std::string::npos) << text;
       EXPECT_TRUE(rank.id == 1 || text.find("rank 1 ") != std::string::npos) << text;
-      rank.Meet();
+      rank.Barrier();
     });
   }
 }

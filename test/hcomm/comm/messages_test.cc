@@ -5,9 +5,9 @@
 #include <filesystem>
 #include <thread>
 
+#include "test/support/checked_call.h"
 #include "test/support/device.h"
 #include "test/support/sanitizers.h"
-#include "test/support/trial.h"
 
 namespace hcclx::test {
 namespace {
@@ -56,7 +56,7 @@ TEST(Sends, UpToTheEagerSizeNeedNoCallFromThePeer) {
           EXPECT_OK(Send(rank, data));
           rank.Synchronize();
         }
-        rank.Meet();
+        rank.Barrier();
         for (uint64_t number = 0; rank.id != sender && number < kMessages; ++number) {
           ExpectMessage(rank, number, size_of(number));
         }
@@ -74,7 +74,7 @@ TEST(Sends, ALargerOneWaitsForItsReceiveOnEveryLink) {
         EXPECT_EQ(aclrtSynchronizeStreamWithTimeout(rank.stream, 300),
                   ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
       }
-      rank.Meet();
+      rank.Barrier();
       if (rank.id == 1) return rank.Synchronize();
       for (int32_t source = -1; source != 1;) EXPECT_OK(HcclxProbe(rank.comm, 5, &source));
       ExpectMessage(rank, 1, data.size(), 5);
@@ -99,6 +99,27 @@ TEST(Tags, ALargeMessageInTheWayTakesNoMemory) {
   }
 }
 
+TEST(Tags, LargeMessagesThatFitArePassedOnOneStreamAndGiveTheirRoomBack) {
+  for (const Job& job : EveryLink({{"HCCL_BUFFSIZE", "1"}})) {
+    RunJob(job, [](Rank& rank) {
+      for (uint64_t round = 0; round < 20; round += 4) {
+        const Bytes messages[] = {Message(round, 400'000), Message(round + 1, 9),
+                                  Message(round + 2, 300'000), Message(round + 3, 100'000)};
+        constexpr uint32_t kTags[] = {1, 1, 1, 2};
+        for (const uint32_t index :
+             rank.id == 0 ? std::array{0, 1, 2, 3} : std::array{3, 0, 1, 2}) {
+          if (rank.id == 0) {
+            EXPECT_OK(Send(rank, messages[index], kTags[index]));
+            continue;
+          }
+          ExpectMessage(rank, round + index, messages[index].size(), kTags[index]);
+        }
+        rank.Synchronize();
+      }
+    });
+  }
+}
+
 TEST(Tags, SmallMessagesAreSetAsideOnlyUpToTheBufferSize) {
   RunJob({2, kProcesses, {{"HCCL_BUFFSIZE", "1"}}}, [](Rank& rank) {
     Bytes data(kEager);
@@ -111,7 +132,7 @@ TEST(Tags, SmallMessagesAreSetAsideOnlyUpToTheBufferSize) {
     }
     EXPECT_TRUE(Refused(aclrtSynchronizeStream(rank.stream), ACL_ERROR_RT_TASK_TIMEOUT,
                         "fill HCCL_BUFFSIZE"));
-    rank.Meet();
+    rank.Barrier();
   });
 }
 
@@ -146,7 +167,7 @@ TEST(PolledStreams, KeepManyMessagesInFlightWithNoThreads) {
   });
 }
 
-TEST(Deadlock, ACircleOfQueuedCallsGetsItsVerdictLongBeforeTheTimeout) {
+TEST(Deadlock, ACycleOfQueuedCallsIsDiagnosedLongBeforeTheTimeout) {
   enum class Mistake { kSendsFirst, kReceivesFirst, kSendBeforeCollective };
   for (const Mistake mistake :
        {Mistake::kSendsFirst, Mistake::kReceivesFirst, Mistake::kSendBeforeCollective}) {
@@ -161,12 +182,12 @@ TEST(Deadlock, ACircleOfQueuedCallsGetsItsVerdictLongBeforeTheTimeout) {
       }
       EXPECT_TRUE(Refused(aclrtSynchronizeStream(rank.stream), ACL_ERROR_RT_TASK_TIMEOUT,
                           "deadlock: rank"));
-      rank.Meet();
+      rank.Barrier();
     });
   }
 }
 
-TEST(Deadlock, ACircleThatAnotherStreamEndsIsNone) {
+TEST(Deadlock, ACycleThatAnotherStreamEndsIsNone) {
   RunJob({2, kProcesses}, [](Rank& rank) {
     const Bytes sent = Message(rank.id, 2 * kEager);
     Bytes received(sent.size());
@@ -182,8 +203,8 @@ TEST(Deadlock, ACircleThatAnotherStreamEndsIsNone) {
 
 TEST(Groups, AnotherThreadsCallMayComeBeforeTheEnd) {
   RunJob({2, kProcesses}, [](Rank& rank) {
-    Trial grouped({.seed = 1}, rank.comm);
-    Trial other({Operator::kAllGather}, rank.comm);
+    CheckedCall grouped({.seed = 1}, rank.comm);
+    CheckedCall other({Operator::kAllGather}, rank.comm);
     EXPECT_OK(HcclGroupStart());
     EXPECT_OK(grouped.Enqueue(rank.stream));
     std::thread([&] { EXPECT_OK(other.Enqueue(rank.stream)); }).join();
@@ -218,7 +239,7 @@ TEST(Destroy, AnUnmatchedReceiveIsNoErrorWhenThePeerLeaves) {
     if (rank.id == 0) {
       EXPECT_OK(Receive(rank, never));
     }
-    rank.Meet();
+    rank.Barrier();
     if (rank.id == 1) usleep(500'000);
     EXPECT_OK(Destroy(rank));
   });
@@ -237,7 +258,7 @@ TEST(Destroy, SaysSoIfItDropsASend) {
         EXPECT_TRUE(
             Refused(Destroy(rank), aborted ? HCCL_E_RUNTIME : HCCL_E_TIMEOUT, "send to rank 1"));
       }
-      rank.Meet();
+      rank.Barrier();
     });
   }
 }

@@ -1,7 +1,7 @@
 // Ranks that disagree get an error, even if no rank receives a mismatched message.
 #include <unistd.h>
 
-#include "test/support/trial.h"
+#include "test/support/checked_call.h"
 
 namespace hcclx::test {
 namespace {
@@ -27,7 +27,7 @@ TEST(UnseenMismatch, FailsTheNextBarrier) {
     RunJob({3, kProcesses, {}, servers}, [](Rank& rank) {
       Broadcast(rank, rank.id);
       EXPECT_TRUE(FailsWith(rank, HcclBarrier(rank.comm, rank.stream), "disagree on the root"));
-      rank.Meet();
+      rank.Barrier();
     });
   }
 }
@@ -40,7 +40,7 @@ TEST(UnseenMismatch, IsFoundByTheHeartbeat) {
       EXPECT_OK(HcclGetCommAsyncError(rank.comm, &error));
     }
     EXPECT_TRUE(Refused(error, HCCL_E_PARA, "disagree on the count: rank 2 "));
-    rank.Meet();
+    rank.Barrier();
     EXPECT_OK(HcclxCommAbort(rank.comm));
   });
 }
@@ -49,10 +49,10 @@ TEST(UnseenMismatch, IsFoundByTheLastDestroy) {
   for (const bool extra_call : {false, true}) {
     for (const uint32_t last : {0, 1}) {
       RunJob({2, kProcesses}, [&](Rank& rank) {
-        if (rank.id == last) rank.Meet();
+        if (rank.id == last) rank.Barrier();
         if (!extra_call || rank.id == 0) Broadcast(rank, rank.id, extra_call ? 0 : 4);
         const HcclResult result = HcclCommDestroy(std::exchange(rank.comm, nullptr));
-        if (rank.id != last) return rank.Meet();
+        if (rank.id != last) return rank.Barrier();
         EXPECT_TRUE(Refused(result, HCCL_E_PARA,
                             extra_call ? "number of collectives" : "disagree on the root"));
       });
@@ -65,7 +65,7 @@ TEST(UnseenMismatch, IsFoundAfterItHasLeftTheHistory) {
     Broadcast(rank, rank.id);
     for (int call = 0; call < 300; ++call) Broadcast(rank, 0, 0);
     EXPECT_TRUE(FailsWith(rank, HcclBarrier(rank.comm, rank.stream), "the ranks disagree on"));
-    rank.Meet();
+    rank.Barrier();
   });
 }
 
@@ -73,12 +73,13 @@ TEST(Labels, AreComparedInCollectivesAndMessages) {
   for (const bool message : {false, true}) {
     RunJob({2, kProcesses}, [&](Rank& rank) {
       EXPECT_OK(HcclxSetCallLabel("avg"));
-      Try({{}, {Operator::kSendRecv}}, rank);
-      rank.Meet();
+      RunAndVerify({{}, {Operator::kSendRecv}}, rank);
+      rank.Barrier();
       EXPECT_OK(HcclxSetCallLabel(rank.id == 0 ? nullptr : "avg"));
-      Trial trial({message ? Operator::kSendRecv : Operator::kAllReduce, 100'000}, rank.comm);
-      EXPECT_TRUE(FailsWith(rank, trial.Enqueue(rank.stream), "labelled \"avg\""));
-      rank.Meet();
+      CheckedCall checked_call({message ? Operator::kSendRecv : Operator::kAllReduce, 100'000},
+                               rank.comm);
+      EXPECT_TRUE(FailsWith(rank, checked_call.Enqueue(rank.stream), "labelled \"avg\""));
+      rank.Barrier();
     });
   }
 }

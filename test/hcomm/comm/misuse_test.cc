@@ -3,7 +3,7 @@
 #include <set>
 #include <thread>
 
-#include "test/support/trial.h"
+#include "test/support/checked_call.h"
 
 namespace hcclx::test {
 namespace {
@@ -82,7 +82,7 @@ TEST(Misuse, BadOperatorArgumentsAreRefusedAndLoseNothing) {
                {HcclBroadcast(nullptr, 0, kInt, 9, comm, nullptr), 0},
                {HcclSend(nullptr, 0, kInt, 1, comm, stream), 0},
                {HcclBatchSendRecv(&too_far, 0, comm, stream), 0}});
-    Try({{}, {kSendRecv}}, rank);
+    RunAndVerify({{}, {kSendRecv}}, rank);
   });
 }
 
@@ -161,8 +161,8 @@ TEST(Emulation, RefusesWhatTheChipRefuses) {
       EXPECT_TRUE(std::string(aclrtGetSocName()).starts_with(chip));
       const int newer = chip == "Ascend950" ? HCCL_SUCCESS : HCCL_E_NOT_SUPPORT;
       const auto code = [&](Operator what, HcclDataType type, HcclReduceOp op = kSum) {
-        Trial trial({what, 100, type, op, 0, /*seed=*/2}, rank.comm);
-        const HcclResult result = trial.Enqueue(rank.stream);
+        CheckedCall checked_call({what, 100, type, op, 0, /*seed=*/2}, rank.comm);
+        const HcclResult result = checked_call.Enqueue(rank.stream);
         rank.Synchronize();
         return result;
       };
@@ -188,7 +188,7 @@ TEST(Timeouts, BoundTheWaitForARankThatNeverJoins) {
       EXPECT_TRUE(Refused(HcclCommInitRootInfo(2, &info, 1, &rank.comm), HCCL_E_TIMEOUT,
                           "HCCL_CONNECT_TIMEOUT"));
     }
-    rank.Meet();
+    rank.Barrier();
   });
 }
 
@@ -205,15 +205,15 @@ std::string FaultOf(const Rank& rank) {
 TEST(Timeouts, BoundTheWaitForARankThatNeverCalls) {
   for (const Operator what : {kAllReduce, kSendRecv}) {
     RunJob({2, kProcesses}, [&](Rank& rank) {
-      Try({{what}}, rank);
-      Trial trial({what}, rank.comm);
+      RunAndVerify({{what}}, rank);
+      CheckedCall checked_call({what}, rank.comm);
       if (rank.id == 1) {
         EXPECT_OK(HcclxCommSetExecTimeout(rank.comm, 100));
-        EXPECT_OK(trial.Enqueue(rank.stream));
+        EXPECT_OK(checked_call.Enqueue(rank.stream));
         const std::string fault = FaultOf(rank);
         EXPECT_NE(fault.find("rank 0"), std::string::npos) << fault;
       }
-      rank.Meet();
+      rank.Barrier();
     });
   }
   RunJob({2, kThreads, {{"HCCL_EXEC_TIMEOUT", "0.2"}}}, [](Rank& rank) {
@@ -221,27 +221,27 @@ TEST(Timeouts, BoundTheWaitForARankThatNeverCalls) {
       EXPECT_OK(HcclBarrier(rank.comm, rank.stream));
       EXPECT_NE(FaultOf(rank), "");
     }
-    rank.Meet();
+    rank.Barrier();
   });
 }
 
 TEST(Status, ResumeRevivesACommunicatorThatFailed) {
   RunJob({3, kProcesses, {}, 2}, [](Rank& rank) {
-    Try({{}, {kBatchSendRecv}}, rank);
-    rank.Meet();
-    Trial stuck({kAllReduce, 300'000}, rank.comm);
+    RunAndVerify({{}, {kBatchSendRecv}}, rank);
+    rank.Barrier();
+    CheckedCall stuck({kAllReduce, 300'000}, rank.comm);
     if (rank.id != 0) {
       EXPECT_OK(stuck.Enqueue(rank.stream));
     }
-    rank.Meet();
+    rank.Barrier();
     if (rank.id == 0) {
       EXPECT_OK(HcclxCommAbort(rank.comm));
     } else {
       EXPECT_NE(FaultOf(rank), "");
     }
-    rank.Meet();
+    rank.Barrier();
     EXPECT_OK(HcclCommResume(rank.comm));
-    Try({{kAllReduce, 300'000}, {kBatchSendRecv}}, rank);
+    RunAndVerify({{kAllReduce, 300'000}, {kBatchSendRecv}}, rank);
   });
 }
 
@@ -250,12 +250,12 @@ TEST(Misuse, RanksThatDisagreeGetAnErrorAndNeverAResult) {
   for (const Call& odd : {Call{kAllReduce, 999}, Call{kAllReduce, 1000, HCCL_DATA_TYPE_FP32},
                           Call{kAllReduce, 1000, kInt, HCCL_REDUCE_MAX}, Call{kAllGather, 1000}}) {
     RunJob({2, kProcesses}, [&](Rank& rank) {
-      Trial trial(rank.id == 0 ? usual : odd, rank.comm);
+      CheckedCall checked_call(rank.id == 0 ? usual : odd, rank.comm);
       // The peer's finding may come before our own call.
-      if (trial.Enqueue(rank.stream) == HCCL_SUCCESS) {
+      if (checked_call.Enqueue(rank.stream) == HCCL_SUCCESS) {
         EXPECT_NE(FaultOf(rank), "");
       }
-      rank.Meet();
+      rank.Barrier();
     });
   }
 }

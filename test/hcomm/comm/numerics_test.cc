@@ -4,8 +4,8 @@
 #include <cfenv>
 #include <fstream>
 
+#include "test/support/checked_call.h"
 #include "test/support/device.h"
-#include "test/support/trial.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -87,7 +87,7 @@ TEST(Config, AnExplicitDeterminismOutlastsSetConfigAndReachesSubCommunicators) {
       EXPECT_TRUE(sums_in_rank_order(SplitAll(rank, ++id, strict)));
       EXPECT_FALSE(sums_in_rank_order(SplitAll(rank, ++id, off)));
     }
-    rank.Meet();
+    rank.Barrier();
   });
 }
 
@@ -108,12 +108,12 @@ TEST(Config, ASubCommunicatorKeepsToItsOwnBufferSize) {
     HcclCommConfig config;
     HcclCommConfigInit(&config);
     config.hcclBufferSize = 1;
-    Try({{Operator::kAlltoAll, 300'000}}, SplitAll(rank, 1, config), rank.stream);
+    RunAndVerify({{Operator::kAlltoAll, 300'000}}, SplitAll(rank, 1, config), rank.stream);
     const uint64_t small = LinkMappingBytes();
     EXPECT_LE(small, 1 << 20);
-    Try({{Operator::kAlltoAll, 300'000}}, rank);
+    RunAndVerify({{Operator::kAlltoAll, 300'000}}, rank);
     EXPECT_GT(LinkMappingBytes() - small, 1 << 20);
-    rank.Meet();
+    rank.Barrier();
   });
 }
 

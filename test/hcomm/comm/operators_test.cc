@@ -6,8 +6,8 @@
 #include <set>
 #include <string_view>
 
+#include "test/support/checked_call.h"
 #include "test/support/sanitizers.h"
-#include "test/support/trial.h"
 
 namespace hcclx::test {
 namespace {
@@ -47,7 +47,7 @@ void TryAllShapes(const Rank& rank, const std::vector<Operator>& operators) {
                          kChoices[Hash(turn, rank.size) % 3]});
       }
     }
-    Try(calls, rank);
+    RunAndVerify(calls, rank);
   }
 }
 
@@ -85,7 +85,8 @@ TEST(Operators, EverySizeRunsInPlaceOnMemoryThatPeersRead) {
       RunJob({size, size == 2 ? kProcesses : kThreads, {{"HCCL_ALGO", algo}}}, [&](Rank& rank) {
         std::set<std::string> used;
         for (uint64_t count = 1; count < (kSanitized ? 5000 : 200000); count = 2 * count + 1) {
-          Try({{.count = count, .in_place = kEveryRank}, {.count = count, .in_place = 1}}, rank);
+          RunAndVerify({{.count = count, .in_place = kEveryRank}, {.count = count, .in_place = 1}},
+                       rank);
           used.insert(LastAlgorithm(rank));
         }
         if (algo == "level0:fullmesh" && size == 4 && !kSanitized) {
@@ -126,7 +127,7 @@ TEST(Operators, EachByteCrossesBetweenServersOnlyAsOftenAsItMust) {
       const uint64_t once = (servers - 1) * kBlock * rank.size;
       const auto crossing = [&](Operator what, uint64_t bytes) {
         const uint64_t before = BytesSent(rank, "tcp");
-        Try({{what, bytes / 4}}, rank);
+        RunAndVerify({{what, bytes / 4}}, rank);
         return rank.Total(BytesSent(rank, "tcp") - before);
       };
       EXPECT_EQ(crossing(kAllReduce, kBlock * rank.size), 2 * once);
@@ -147,15 +148,16 @@ TEST(Operators, TakeEveryTypeAndReduction) {
         ops.insert(ops.end(), {HCCLX_REDUCE_BAND, HCCLX_REDUCE_BOR, HCCLX_REDUCE_BXOR});
       }
       for (const HcclReduceOp op : ops) {
-        Try({{kAllReduce, 3, type, op, 0, ++seed},
-             {kAllReduce, 70001, type, op, 0, ++seed, kEveryRank},
-             {kReduceScatter, 1003, type, op, 0, ++seed}},
-            rank);
+        RunAndVerify({{kAllReduce, 3, type, op, 0, ++seed},
+                      {kAllReduce, 70001, type, op, 0, ++seed, kEveryRank},
+                      {kReduceScatter, 1003, type, op, 0, ++seed}},
+                     rank);
       }
     }
     for (const HcclDataType type : {HCCL_DATA_TYPE_HIF8, HCCL_DATA_TYPE_FP8E4M3,
                                     HCCL_DATA_TYPE_FP8E5M2, HCCL_DATA_TYPE_FP8E8M0}) {
-      Try({{kAllGather, 333, type}, {kAlltoAllV, 333, type}, {kSendRecv, 333, type}}, rank);
+      RunAndVerify({{kAllGather, 333, type}, {kAlltoAllV, 333, type}, {kSendRecv, 333, type}},
+                   rank);
     }
   });
 }
@@ -164,14 +166,15 @@ TEST(Operators, TakeBuffersThatOverlapOtherThanInPlace) {
   RunJob({3, kProcesses}, [](Rank& rank) {
     for (const Operator what : AllOperators()) {
       if (what == kBroadcast || what >= kBarrier) continue;
-      Try({{.what = what, .count = 70'001, .seed = 5, .overlaps = true}}, rank);
+      RunAndVerify({{.what = what, .count = 70'001, .seed = 5, .overlaps = true}}, rank);
     }
   });
 }
 
 TEST(Operators, RunOnManyMoreRanksThanCores) {
   RunJob({kSanitized ? 9U : 33U}, [](Rank& rank) {
-    Try({{kAllReduce, 5}, {kAllReduce, 100'003}, {kAlltoAllV, 999}, {kBroadcast}, {kBarrier}},
+    RunAndVerify(
+        {{kAllReduce, 5}, {kAllReduce, 100'003}, {kAlltoAllV, 999}, {kBroadcast}, {kBarrier}},
         rank);
   });
 }
@@ -205,9 +208,9 @@ TEST(Operators, MessagesWithDifferentTagsPassEachOther) {
 TEST(Operators, TakeACountBeyondTheLargestInt) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer would multiply its 4 GiB of memory";
   RunJob({2, kProcesses}, [](Rank& rank) {
-    Try({{kAllReduce, (uint64_t{1} << 31) + 12345, HCCL_DATA_TYPE_INT8, HCCL_REDUCE_SUM, 0, 0,
-          kEveryRank}},
-        rank);
+    RunAndVerify({{kAllReduce, (uint64_t{1} << 31) + 12345, HCCL_DATA_TYPE_INT8, HCCL_REDUCE_SUM, 0,
+                   0, kEveryRank}},
+                 rank);
   });
 }
 
@@ -218,7 +221,7 @@ TEST(Streams, AParkedStreamTakesHundredsOfCollectives) {
     EXPECT_OK(aclrtCreateEventWithFlag(&gate, ACL_EVENT_SYNC));
     EXPECT_OK(aclrtCreateStream(&other));
     EXPECT_OK(aclrtStreamWaitEvent(rank.stream, gate));
-    std::vector<Trial> trials;
+    std::vector<CheckedCall> checked_calls;
     for (uint32_t turn = 0; turn < 300; ++turn) {
       const Call call = {static_cast<Operator>(turn % kOperators),
                          1 + turn,
@@ -226,14 +229,14 @@ TEST(Streams, AParkedStreamTakesHundredsOfCollectives) {
                          HCCL_REDUCE_SUM,
                          turn,
                          turn};
-      EXPECT_OK(trials.emplace_back(call, rank.comm).Enqueue(rank.stream));
+      EXPECT_OK(checked_calls.emplace_back(call, rank.comm).Enqueue(rank.stream));
     }
-    rank.Meet();
-    EXPECT_FALSE(trials[0].Verify());
-    rank.Meet();
+    rank.Barrier();
+    EXPECT_FALSE(checked_calls[0].Verify());
+    rank.Barrier();
     EXPECT_OK(aclrtRecordEvent(gate, other));
     rank.Synchronize();
-    for (const Trial& trial : trials) EXPECT_TRUE(trial.Verify());
+    for (const CheckedCall& checked_call : checked_calls) EXPECT_TRUE(checked_call.Verify());
     EXPECT_OK(aclrtDestroyStream(other));
     EXPECT_OK(aclrtDestroyEvent(gate));
   });
@@ -244,14 +247,14 @@ TEST(Streams, WorkNeitherWaitsForPeersNorNeedsAFurtherCall) {
   for (const char* transport : kTransports) {
     RunJob({2, kProcesses, {{"HCCLX_TRANSPORT", transport}}}, [](Rank& rank) {
       for (const uint64_t count : {1, 1'000'003}) {
-        Trial trial({kAllReduce, count}, rank.comm);
-        if (rank.id == 1) rank.Meet();
-        EXPECT_OK(trial.Enqueue(rank.stream));
+        CheckedCall checked_call({kAllReduce, count}, rank.comm);
+        if (rank.id == 1) rank.Barrier();
+        EXPECT_OK(checked_call.Enqueue(rank.stream));
         if (rank.id == 1) rank.Synchronize();
-        if (rank.id == 0) rank.Meet();
-        rank.Meet();
+        if (rank.id == 0) rank.Barrier();
+        rank.Barrier();
         rank.Synchronize();
-        EXPECT_TRUE(trial.Verify());
+        EXPECT_TRUE(checked_call.Verify());
       }
     });
   }
@@ -265,7 +268,7 @@ TEST(Streams, ABarrierHoldsUntilTheLastRankArrives) {
         EXPECT_EQ(aclrtSynchronizeStreamWithTimeout(rank.stream, 30),
                   ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
       }
-      rank.Meet();
+      rank.Barrier();
       if (rank.id == late) {
         EXPECT_OK(HcclBarrier(rank.comm, rank.stream));
       }
@@ -410,18 +413,19 @@ void PlayRandomRounds(const Rank& rank, uint64_t seed) {
 
   for (int round = 0; round < (kSanitized ? 10 : 40); ++round) {
     const bool grouped = random() % 3 == 0;
-    std::vector<Trial> trials;
+    std::vector<CheckedCall> checked_calls;
     EXPECT_OK(grouped ? HcclGroupStart() : HCCL_SUCCESS);
     for (uint64_t left = 1 + random() % 8; left > 0; --left) {
       const Call call = RandomCall(random, grouped ? static_cast<int>(kBarrier) : kOperators);
       HcclComm comm = comms[random() % comms.size()];
       if (comm == nullptr) continue;
       aclrtStream stream = streams[Hash(call.seed, rank.id) % 3];
-      EXPECT_OK(trials.emplace_back(call, comm).Enqueue(stream)) << call.ToString();
+      EXPECT_OK(checked_calls.emplace_back(call, comm).Enqueue(stream)) << call.ToString();
     }
     EXPECT_OK(grouped ? HcclGroupEnd() : HCCL_SUCCESS);
     for (aclrtStream stream : streams) EXPECT_OK(aclrtSynchronizeStream(stream));
-    for (const Trial& trial : trials) EXPECT_TRUE(trial.Verify()) << "round " << round;
+    for (const CheckedCall& checked_call : checked_calls)
+      EXPECT_TRUE(checked_call.Verify()) << "round " << round;
   }
   for (aclrtStream stream : streams) EXPECT_OK(aclrtDestroyStream(stream));
   for (size_t id = 1; id < comms.size(); ++id) EXPECT_OK(HcclCommDestroy(comms[id]));

@@ -1,4 +1,4 @@
-"""Jobs of puppets: real ranks that do what a test tells them, one line at a time."""
+"""Jobs of real ranks that do what a test tells them, one line at a time."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class Reply(NamedTuple):
         return self.code > 0 and named == {rank.pid for rank in ranks}
 
 
-class Puppet:
+class ScriptedRank:
     def __init__(self, process, log):
         self.process, self.pid, self.log = process, process.pid, log
 
@@ -82,16 +82,16 @@ class Ranks(list):
         return Ranks(self[rank] for rank in ranks)
 
     def but(self, *ranks):
-        return Ranks(puppet for rank, puppet in enumerate(self) if rank not in ranks)
+        return Ranks(member for rank, member in enumerate(self) if rank not in ranks)
 
     def tell(self, command):
         """`command` may use {rank}. Returns the time."""
-        for rank, puppet in enumerate(self):
-            puppet.tell(command.format(rank=rank))
+        for rank, member in enumerate(self):
+            member.tell(command.format(rank=rank))
         return time.monotonic()
 
     def replies(self):
-        return [puppet.reply() for puppet in self]
+        return [member.reply() for member in self]
 
     def run(self, command):
         self.tell(command)
@@ -133,10 +133,10 @@ class Ranks(list):
 
     def finish(self):
         """They leave main() without destroying anything."""
-        for puppet in self:
-            puppet.process.stdin.close()
-        for puppet in self:
-            assert puppet.process.wait(PATIENCE) == 0, puppet.log.read_text()
+        for member in self:
+            member.process.stdin.close()
+        for member in self:
+            assert member.process.wait(PATIENCE) == 0, member.log.read_text()
 
 
 @pytest.fixture(params=["dma", "tcp"])
@@ -146,27 +146,27 @@ def transport(request, monkeypatch):
 
 
 @pytest.fixture
-def puppets(spawn, build_dir, tmp_path):
-    """puppets(n or hosts, VARIABLE=value) starts ranks that have joined no job yet."""
+def scripted_ranks(spawn, build_dir, tmp_path):
+    """scripted_ranks(n or hosts, VARIABLE=value) starts ranks that have joined no job yet."""
     logs = []
 
     def start(places, **env):
         ranks = Ranks()
         for host in [None] * places if isinstance(places, int) else places:
-            program = build_dir / "bin" / "puppet"
+            program = build_dir / "bin" / "scripted_rank"
             logs.append(tmp_path / f"{len(logs)}.log")
             with logs[-1].open("w") as log:
                 command = host.command(program) if host else [program]
                 process = spawn(
                     command, env, stdin=subprocess.PIPE, stderr=log, text=False, bufsize=0
                 )
-            ranks.append(Puppet(process, logs[-1]))
+            ranks.append(ScriptedRank(process, logs[-1]))
         return ranks
 
     return start
 
 
 @pytest.fixture
-def job(puppets):
+def job(scripted_ranks):
     """Likewise, with a communicator called world."""
-    return lambda places, **env: puppets(places, **env).join()
+    return lambda places, **env: scripted_ranks(places, **env).join()

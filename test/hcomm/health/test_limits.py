@@ -12,7 +12,7 @@ import pytest
 
 
 class Wrapper:
-    """In place of a host, starts a puppet through a command."""
+    """In place of a host, starts a scripted rank through a command."""
 
     def __init__(self, *words):
         self.words = words
@@ -32,8 +32,10 @@ def tell_init(ranks, info):
     ranks.tell(f"init size={len(ranks)} rank={{rank}} info={info}")
 
 
-def test_a_closed_stderr_is_never_taken(puppets, transport, tmp_path, sanitized):
-    ranks = puppets([Wrapper("sh", "-c", 'exec "$0" 2>&-')] * 3, HCCLX_TRACE=tmp_path / "trace")
+def test_a_closed_stderr_is_never_taken(scripted_ranks, transport, tmp_path, sanitized):
+    ranks = scripted_ranks(
+        [Wrapper("sh", "-c", 'exec "$0" 2>&-')] * 3, HCCLX_TRACE=tmp_path / "trace"
+    )
     ranks.succeed("rootinfo")  # The loader has finished.
     paths, seen, done = [f"/proc/{rank.pid}/fd/2" for rank in ranks], set(), threading.Event()
 
@@ -56,13 +58,13 @@ def test_a_closed_stderr_is_never_taken(puppets, transport, tmp_path, sanitized)
     assert not any(map(os.path.lexists, paths))
 
 
-def test_the_soft_limit_on_descriptors_is_raised(puppets):
-    ranks = puppets([Wrapper("sh", "-c", 'ulimit -Sn 16; exec "$0"')] * 12)
+def test_the_soft_limit_on_descriptors_is_raised(scripted_ranks):
+    ranks = scripted_ranks([Wrapper("sh", "-c", 'ulimit -Sn 16; exec "$0"')] * 12)
     ranks.join().succeed("alltoall")
 
 
-def test_the_rendezvous_runs_out_of_descriptors(puppets):
-    ranks = puppets(12)
+def test_the_rendezvous_runs_out_of_descriptors(scripted_ranks):
+    ranks = scripted_ranks(12)
     info = ranks[0].run("rootinfo").text
     leave_descriptors(ranks[0], 10)
     tell_init(ranks, info)
@@ -71,8 +73,8 @@ def test_the_rendezvous_runs_out_of_descriptors(puppets):
         assert reply.blames(ranks[0]) or reply.blames(), reply
 
 
-def test_a_joining_rank_runs_out_of_descriptors(puppets):
-    ranks = puppets(3)
+def test_a_joining_rank_runs_out_of_descriptors(scripted_ranks):
+    ranks = scripted_ranks(3)
     info, _, _ = ranks.succeed("rootinfo")
     leave_descriptors(ranks[1], 4)  # An event loop and one connection.
     tell_init(ranks, info)
@@ -95,14 +97,14 @@ def test_a_running_rank_runs_out_of_descriptors(job, transport, poor, first, san
     ranks.blame(ranks[poor], saying=["ulimit -n"])
 
 
-def test_a_rank_cannot_start_its_service_thread(puppets):
+def test_a_rank_cannot_start_its_service_thread(scripted_ranks):
     wrapper = Wrapper()
     if os.geteuid() == 0:
         if not shutil.which("setpriv"):
             pytest.skip("root has no limit on threads, and acting as another user needs setpriv")
         reader = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
         wrapper = Wrapper("setpriv", "--reuid=65534", *reader)
-    ranks = puppets([wrapper] * 3)
+    ranks = scripted_ranks([wrapper] * 3)
     info, _, _ = ranks.succeed("rootinfo")
     subprocess.run([*wrapper.words, "prlimit", "--nproc=1", f"--pid={ranks[2].pid}"], check=True)
     tell_init(ranks, info)

@@ -101,9 +101,9 @@ def test_a_straggler_is_named_but_not_a_rank_that_was_late_once(job, status):
     assert f"pid {ranks[2].pid}) is a straggler" in status(ranks[0])
 
 
-def test_names_stay_text(puppets, status):
+def test_names_stay_text(scripted_ranks, status):
     name = b'a"},\\\n\x1b[2J%s\xff'
-    ranks = puppets(1).join(name=name)
+    ranks = scripted_ranks(1).join(name=name)
     found = status(ranks[0], "--json")["jobs"][0]["communicators"][0]
     assert found["name"] == name.decode(errors="replace")
     text = status(ranks[0])

@@ -9,13 +9,13 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "hcomm/schedule/checker.h"
 #include "hcomm/schedule/selector.h"
 #include "hcomm/schedule/tiles.h"
+#include "hcomm/schedule/verify/checker.h"
 #include "test/support/sanitizers.h"
 #include "transport/link.h"
 
-namespace hcclx {
+namespace hcclx::schedule {
 namespace {
 
 using enum Algorithm;
@@ -38,10 +38,10 @@ Schedules Build(Collective collective, Algorithm algorithm, const Topology& topo
 }
 
 absl::StatusOr<Numerics> Prove(Collective collective, Schedules schedules, uint32_t root = 0,
-                               uint32_t depth = kSlotDepth) {
+                               uint32_t depth = transport::kSlotDepth) {
   const auto take = [&](uint32_t rank) { return std::move(schedules[rank]); };
-  HCCLX_ASSIGN_OR_RETURN(const Trace trace, RunOnPaper(schedules.size(), take, depth));
-  return Check(trace, collective, root);
+  HCCLX_ASSIGN_OR_RETURN(const Simulation simulation, Simulate(schedules.size(), take, depth));
+  return Check(simulation, collective, root);
 }
 
 testing::AssertionResult Fails(const absl::StatusOr<Numerics>& proof, absl::string_view text) {
@@ -55,7 +55,7 @@ Schedule Raw(std::vector<Step> steps, uint32_t chunks = 1) {
 }
 
 // A schedule that finishes with two slots finishes with more, so two is the harder case.
-static_assert(kSlotDepth >= 2);
+static_assert(transport::kSlotDepth >= 2);
 void ProveEveryAlgorithm(const std::vector<uint32_t>& labels, uint32_t root) {
   const Topology topology(labels);
   for (const Collective collective : kCollectives) {
@@ -205,7 +205,7 @@ TEST(Checker, RejectsDeadlocks) {
 
 TEST(Checker, RejectsAOneShotThatLendsInPlace) {
   Schedules schedules = Build(kAllReduce, kOneShot, Topology::Even(3, 1));
-  schedules[1].lends_in_place = true;
+  schedules[1].zero_copy_in_place = true;
   EXPECT_TRUE(Fails(Prove(kAllReduce, schedules), "in place, step 2 of rank 1 may overwrite"));
 }
 
@@ -267,7 +267,8 @@ void ForEachNumerics(Request request, Visit visit) {
 }
 
 TEST(Selector, StrictModeSumsInRankOrderAndRoundsOnce) {
-  for (const Family family : {Family::kAuto, Family::kRing, Family::kMesh, Family::kDoubling}) {
+  for (const config::Family family : {config::Family::kAuto, config::Family::kRing,
+                                      config::Family::kMesh, config::Family::kDoubling}) {
     ForEachNumerics({.forced = {family, family}, .rank_order = true},
                     [](const Topology& /*topology*/, Numerics numerics) {
                       EXPECT_TRUE(numerics.rank_order);
@@ -289,20 +290,24 @@ TEST(Selector, ObeysForcedFamilies) {
   const Topology one = Topology::Even(8, 1);
   const Topology four = Topology::Even(16, 4);
   for (const uint64_t bytes : kSizes) {
-    const auto select = [&](Collective collective, Families forced, const Topology& topology) {
+    const auto select = [&](Collective collective, config::Families forced,
+                            const Topology& topology) {
       return Select({collective, bytes, forced, /*round_once_per_level=*/true}, topology, {});
     };
     for (const Collective collective : {kAllReduce, kReduceScatter, kAllGather, kReduce}) {
-      EXPECT_EQ(select(collective, {Family::kRing}, one), kRing);
-      EXPECT_EQ(select(collective, {Family::kRing, Family::kRing}, four), kRing);
-      EXPECT_EQ(select(collective, {Family::kMesh, Family::kRing}, four), kMeshRing);
-      EXPECT_EQ(select(collective, {Family::kRing, Family::kMesh}, four), kRingMesh);
-      const Algorithm mesh = select(collective, {Family::kMesh}, one);
+      EXPECT_EQ(select(collective, {config::Family::kRing}, one), kRing);
+      EXPECT_EQ(select(collective, {config::Family::kRing, config::Family::kRing}, four), kRing);
+      EXPECT_EQ(select(collective, {config::Family::kMesh, config::Family::kRing}, four),
+                kMeshRing);
+      EXPECT_EQ(select(collective, {config::Family::kRing, config::Family::kMesh}, four),
+                kRingMesh);
+      const Algorithm mesh = select(collective, {config::Family::kMesh}, one);
       EXPECT_TRUE(mesh == kMesh || mesh == kOneShot);
     }
-    EXPECT_EQ(select(kAllReduce, {Family::kDoubling}, one), kDoubling);
-    EXPECT_EQ(select(kAllReduce, {Family::kMesh, Family::kDoubling}, four), kTreeDoubling);
-    EXPECT_EQ(select(kScatter, {Family::kRing, Family::kRing}, four), kMesh);
+    EXPECT_EQ(select(kAllReduce, {config::Family::kDoubling}, one), kDoubling);
+    EXPECT_EQ(select(kAllReduce, {config::Family::kMesh, config::Family::kDoubling}, four),
+              kTreeDoubling);
+    EXPECT_EQ(select(kScatter, {config::Family::kRing, config::Family::kRing}, four), kMesh);
   }
 }
 
@@ -326,11 +331,11 @@ TEST(Selector, BetweenFarServersTakesOneHopOrSendsTheMinimum) {
 }
 
 // The sum that an event computes, such as "((0 1) (2 3))".
-std::string SumOf(const Trace& trace, uint32_t event) {
+std::string SumOf(const Simulation& simulation, uint32_t event) {
   std::vector<std::string> terms;
-  for (const Trace::Port& source : trace.SourcesOf(event)) {
-    terms.push_back(source.other == Trace::kNone ? absl::StrCat(trace.events[event].rank)
-                                                 : SumOf(trace, source.other));
+  for (const Simulation::Port& source : simulation.SourcesOf(event)) {
+    terms.push_back(source.other == Simulation::kNone ? absl::StrCat(simulation.events[event].rank)
+                                                      : SumOf(simulation, source.other));
   }
   return terms.size() == 1 ? terms[0] : absl::StrCat("(", absl::StrJoin(terms, " "), ")");
 }
@@ -340,11 +345,12 @@ std::set<std::string> SumsOf(Algorithm algorithm, const Topology& topology) {
   const auto schedule_of = [&](uint32_t rank) {
     return BuildSchedule(kAllReduce, algorithm, topology, rank, 0);
   };
-  const Trace trace = RunOnPaper(topology.size(), schedule_of, kSlotDepth).value();
+  const Simulation simulation =
+      Simulate(topology.size(), schedule_of, transport::kSlotDepth).value();
   std::map<uint32_t, std::string> by_chunk;
-  for (uint32_t event = 0; event < trace.first_event[1]; ++event) {
-    for (const Trace::Port& to : trace.DestinationsOf(event)) {
-      if (to.operand.space == Space::kOutput) by_chunk[to.operand.index] = SumOf(trace, event);
+  for (uint32_t event = 0; event < simulation.first_event[1]; ++event) {
+    for (const Simulation::Port& to : simulation.DestinationsOf(event)) {
+      if (to.operand.space == Space::kOutput) by_chunk[to.operand.index] = SumOf(simulation, event);
     }
   }
   std::set<std::string> sums;
@@ -422,4 +428,4 @@ TEST(Selector, LargeJobsOverSeveralServersUseAHierarchy) {
 }
 
 }  // namespace
-}  // namespace hcclx
+}  // namespace hcclx::schedule

@@ -23,12 +23,13 @@ class Profiler : public testing::Test {
   // The sequence numbers of each rank's finished calls.
   std::map<uint32_t, std::vector<uint64_t>> Recorded() const {
     std::ifstream file(std::filesystem::directory_iterator(folder_)->path());
-    std::vector<TraceMember> members(kTraceMembers);
-    file.seekg(sizeof(TraceHeader));
-    file.read(reinterpret_cast<char*>(members.data()), kTraceMembers * sizeof(TraceMember));
+    std::vector<trace::TraceMember> members(trace::kTraceMembers);
+    file.seekg(sizeof(trace::TraceHeader));
+    file.read(reinterpret_cast<char*>(members.data()),
+              trace::kTraceMembers * sizeof(trace::TraceMember));
     std::map<uint32_t, std::vector<uint64_t>> sequences;
-    for (TraceRecord record; file.read(reinterpret_cast<char*>(&record), sizeof(record));) {
-      if (record.kind != TraceRecord::Kind::kDone) continue;
+    for (trace::TraceRecord record; file.read(reinterpret_cast<char*>(&record), sizeof(record));) {
+      if (record.kind != trace::TraceRecord::Kind::kDone) continue;
       sequences[members.at(record.member - 1).rank].push_back(record.sequence);
     }
     return sequences;
@@ -42,7 +43,7 @@ TEST_F(Profiler, EachThreadSwitchesItsOwnDevice) {
     if (rank.id == 0) {
       EXPECT_OK(Init());
     }
-    rank.Meet();
+    rank.Barrier();
     aclprofConfig* config =
         aclprofCreateConfig(&rank.id, 1, ACL_AICORE_PIPE_UTILIZATION, nullptr, ACL_PROF_HCCL_TRACE);
     for (uint32_t call = 1; call <= 4; ++call) {

@@ -1,5 +1,6 @@
 """HCCLX_TRACE and hcclx trace, on real jobs and on files written from the documented format."""
 
+import gzip
 import json
 import random
 import struct
@@ -83,6 +84,20 @@ def merge(command, folder, tmp_path):
         return Merged(done.stdout, tmp_path / "merged.json")
 
     return run
+
+
+@pytest.mark.parametrize(("scenario", "calls"), [("slow", 6), ("messages", 2)])
+def test_stored_version_1_files_open_whole(merge, folder, scenario, calls):
+    """Version 0.1.0 wrote these files and merged them."""
+    stored = Path(__file__).with_name("version1")
+    folder.mkdir(parents=True)
+    for path in stored.glob(f"{scenario}-*"):
+        (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+    expected = json.loads(gzip.decompress((stored / f"{scenario}.json.gz").read_bytes()))
+    merged = merge()
+    assert sum(event.get("cat") == "call" for event in merged.events) == 3 * calls
+    assert merged.events == expected["traceEvents"]
+    assert list(merged.totals.values()) == expected["hcclx"]["ranks"]
 
 
 @pytest.mark.parametrize(("servers", "algorithm"), [(1, "level0:ring"), (2, "")])

@@ -3,7 +3,7 @@
 #include "test/support/sanitizers.h"
 #include "test/transport/contract/link_fixture.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 // Odd messages are written in place, and even ones handed over.
@@ -22,9 +22,9 @@ TEST_P(LinkContract, AnIdleLinkIsEmptySettledAndSound) {
   for (Link* link : {a_.get(), b_.get()}) {
     EXPECT_TRUE(link->Open());
     EXPECT_EQ(link->Peek({}, {}), nullptr);
-    EXPECT_TRUE(link->Settle(link->Mark()));
+    EXPECT_TRUE(link->Flush(link->SendPosition()));
     EXPECT_TRUE(link->failure().ok());
-    EXPECT_TRUE(link->Abort());
+    EXPECT_TRUE(link->RevokePeerAccess());
   }
 }
 
@@ -42,7 +42,7 @@ TEST_P(LinkContract, TakesItsDepthOfEverySizeBothWaysWithNoReceiver) {
       ASSERT_TRUE(Receive(*b_, *a_, first + 1001, bytes));
     }
   }
-  EXPECT_TRUE(a_->Settle(a_->Mark()));
+  EXPECT_TRUE(a_->Flush(a_->SendPosition()));
   EXPECT_EQ(a_->traffic().payload_sent, total);
 }
 
@@ -105,12 +105,12 @@ TEST_P(LinkContract, WhatIsLentMayChangeOnceSettled) {
   for (const size_t bytes : kSizes) {
     const std::span<std::byte> data = DeviceMemory(Payload(0, kSlotBytes)).first(bytes);
     ASSERT_TRUE(a_->Send(SignatureOf(0), data, {.data = true}));
-    if (a_->Settle(a_->Mark())) std::ranges::fill(data, std::byte{0});
+    if (a_->Flush(a_->SendPosition())) std::ranges::fill(data, std::byte{0});
     if (bytes == kSlotBytes) {
-      EXPECT_EQ(Await(*a_, *b_).on_loan, SharesMemory());
+      EXPECT_EQ(Await(*a_, *b_).zero_copy, SharesMemory());
     }
     ASSERT_TRUE(Receive(*a_, *b_, 0, bytes));
-    EXPECT_TRUE(a_->Settle(a_->Mark()));
+    EXPECT_TRUE(a_->Flush(a_->SendPosition()));
   }
 }
 
@@ -127,7 +127,7 @@ TEST_P(LinkContract, AReplyReachesItsPlace) {
     EXPECT_TRUE(reply != nullptr || bytes < kSlotBytes || own_gpu_memory);
     std::byte* slot = b_->Reserve(reply == nullptr ? bytes : 0);
     ASSERT_NE(slot, nullptr);
-    ASSERT_TRUE(reply == nullptr || b_->Borrow());
+    ASSERT_TRUE(reply == nullptr || b_->BeginPeerAccess());
     std::memcpy(reply == nullptr ? slot : reply, Payload(1, bytes).data(), bytes);
     b_->Release(reply != nullptr);
     b_->Commit(SignatureOf(0), bytes, reply != nullptr);
@@ -192,35 +192,35 @@ TEST_P(LinkContract, OnlyTheExpectedMessageMayLandInTheReceiversMemory) {
   lands(0, kBytes);
 }
 
-TEST_P(LinkContract, AnAbortTakesLoansBack) {
+TEST_P(LinkContract, RevokingEndsZeroCopyAccess) {
   const std::span<std::byte> data = DeviceMemory(Payload(0, kSlotBytes));
   for (int message = 0; message < 2; ++message) {
     ASSERT_TRUE(a_->Send(SignatureOf(0), data, {.data = true}));
   }
-  if (!Await(*a_, *b_).on_loan) {
-    EXPECT_TRUE(a_->Abort());
+  if (!Await(*a_, *b_).zero_copy) {
+    EXPECT_TRUE(a_->RevokePeerAccess());
     std::ranges::fill(data, std::byte{0});
     EXPECT_TRUE(TryReceive(*b_, 0, kSlotBytes));
     return;
   }
-  ASSERT_TRUE(b_->Borrow());
-  EXPECT_FALSE(a_->Abort());
-  EXPECT_FALSE(b_->EndBorrowing());
+  ASSERT_TRUE(b_->BeginPeerAccess());
+  EXPECT_FALSE(a_->RevokePeerAccess());
+  EXPECT_FALSE(b_->EndPeerAccess());
   b_->Release(/*replied=*/false);
-  EXPECT_TRUE(a_->Abort());
-  ASSERT_TRUE(Await(*a_, *b_).on_loan);
-  EXPECT_FALSE(b_->Borrow());
-  EXPECT_TRUE(a_->Abort());
+  EXPECT_TRUE(a_->RevokePeerAccess());
+  ASSERT_TRUE(Await(*a_, *b_).zero_copy);
+  EXPECT_FALSE(b_->BeginPeerAccess());
+  EXPECT_TRUE(a_->RevokePeerAccess());
 }
 
 TEST_P(LinkContract, WhatHasSettledOutlivesItsSender) {
   ASSERT_TRUE(TrySend(*a_, 1, 20000));
   ASSERT_TRUE(TrySend(*a_, 2, 5));
   if (SharesMemory() && GetParam().gpu != nullptr) {
-    EXPECT_FALSE(a_->Settle(a_->Mark())) << "a card's slots end with their owner";
+    EXPECT_FALSE(a_->Flush(a_->SendPosition())) << "a GPU's slots end with their owner";
     return;
   }
-  ASSERT_TRUE(Eventually([&] { return a_->Settle(a_->Mark()); }));
+  ASSERT_TRUE(Eventually([&] { return a_->Flush(a_->SendPosition()); }));
   a_.reset();
   EXPECT_TRUE(Eventually([&] { return TryReceive(*b_, 1, 20000); }));
   EXPECT_TRUE(Eventually([&] { return TryReceive(*b_, 2, 5); }));
@@ -235,10 +235,10 @@ TEST_P(LinkContract, EitherEndOpensAloneAndWhatItSentOutlivesIt) {
     const uint64_t communicator = 2 + sender;
     std::unique_ptr<Link> link = Connect(sender, communicator);
     ASSERT_TRUE(Eventually([&] { return link->Open(); }));
-    // A card's staging memory is the sender's, so such a send settles only once it is received.
+    // A GPU's staging memory is the sender's, so such a send settles only once it is received.
     if (GetParam().gpu != nullptr && SharesMemory()) continue;
     ASSERT_TRUE(link->Send(SignatureOf(2), Payload(2, 50), {}));
-    ASSERT_TRUE(Eventually([&] { return link->Settle(link->Mark()); }));
+    ASSERT_TRUE(Eventually([&] { return link->Flush(link->SendPosition()); }));
     link.reset();
     connectors_[sender]->Forget(communicator);
 
@@ -297,16 +297,16 @@ TEST_P(LinkContract, TwoThreadsStreamRandomMessagesBothWays) {
       for (int burst = random() % 40; burst > 0 && received < kMessages; --burst, ++received) {
         if (!TryReceive(link, received, size_of(received))) break;
       }
-      return (link.Settle(link.Mark()) && sent + received == 2 * kMessages) || HasFailure();
+      return (link.Flush(link.SendPosition()) && sent + received == 2 * kMessages) || HasFailure();
     }));
   };
   const std::jthread other([&] { play(*b_, 2); });
   play(*a_, 1);
 }
 
-TEST_P(LinkContract, InACrowdAWaitForTheNetworkSleeps) {
+TEST_P(LinkContract, WhenOversubscribedAWaitForTheNetworkSleeps) {
   if (SharesMemory()) GTEST_SKIP() << "memory has nothing to sleep on";
-  const Backoff::Crowding crowding(2);
+  const Backoff::Oversubscription oversubscription(2);
   const std::jthread sender([&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
     EXPECT_TRUE(TrySend(*a_, 0, 8));
@@ -337,4 +337,4 @@ TEST(ChooseTransport, TakesTheFastestThatReaches) {
 }
 
 }  // namespace
-}  // namespace hcclx
+}  // namespace hcclx::transport

@@ -12,13 +12,13 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "device/memory/arena.h"
+#include "device/memory/gpu_memory.h"
 #include "test/transport/contract/host_gpu.h"
-#include "transport/device/arena.h"
-#include "transport/device/gpu_memory.h"
 #include "transport/net/acceptor.h"
 #include "transport/transport.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 
 using Bytes = std::vector<std::byte>;
 
@@ -59,10 +59,10 @@ inline bool TryReceive(Link& link, uint64_t number, size_t bytes) {
   if (message == nullptr) return false;
   EXPECT_TRUE(message->signature == SignatureOf(number)) << "message " << number;
   EXPECT_EQ(message->bytes, bytes);
-  EXPECT_TRUE(!message->on_loan || link.Borrow());
+  EXPECT_TRUE(!message->zero_copy || link.BeginPeerAccess());
   EXPECT_TRUE(message->bytes == bytes && Same(message->data, Payload(number, bytes)))
       << "message " << number << " of " << bytes << " bytes";
-  EXPECT_TRUE(link.EndBorrowing());
+  EXPECT_TRUE(link.EndPeerAccess());
   link.Release(/*replied=*/false);
   return true;
 }
@@ -71,13 +71,13 @@ inline bool TryReceive(Link& link, uint64_t number, size_t bytes) {
 struct Backend {
   const Transport* transport;
   bool one_process;
-  Gpu* gpu = nullptr;
+  device::Gpu* gpu = nullptr;
 };
 
-inline std::vector<Backend> Backends(std::initializer_list<Gpu*> devices = {nullptr}) {
+inline std::vector<Backend> Backends(std::initializer_list<device::Gpu*> devices = {nullptr}) {
   std::vector<Backend> backends;
   for (const Transport* transport : Transports()) {
-    for (Gpu* gpu : devices) {
+    for (device::Gpu* gpu : devices) {
       backends.push_back({transport, true, gpu});
       backends.push_back({transport, false, gpu});
     }
@@ -117,14 +117,14 @@ class LinkContract : public testing::TestWithParam<Backend> {
   void TearDown() override {
     reactor_.Stop();
     thread_.join();
-    for (void* memory : allocations_) EXPECT_TRUE(GpuFree(memory) || ArenaFree(memory).ok());
-    CollectGpuMemory();
+    allocations_.clear();
+    device().ReleaseFreed({});
   }
 
-  std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t lane = 0) {
+  std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t traffic_class = 0) {
     return GetParam().transport->Connect(
         *connectors_[end],
-        {ends_[end], ends_[1 - end], communicator, lane, kSlotBytes, GetParam().gpu});
+        {ends_[end], ends_[1 - end], communicator, traffic_class, kSlotBytes, GetParam().gpu});
   }
 
   static bool Open(Link& first, Link& second) {
@@ -136,18 +136,16 @@ class LinkContract : public testing::TestWithParam<Backend> {
 
   // What a peer can map.
   std::span<std::byte> DeviceMemory(std::span<const std::byte> contents) {
-    Gpu* gpu = GetParam().gpu;
-    allocations_.push_back((gpu == nullptr ? ArenaAllocate(contents.size())
-                                           : GpuAllocate(*gpu, contents.size(), GpuSpace::kCard))
-                               .value());
-    std::memcpy(allocations_.back(), contents.data(), contents.size());
-    return {static_cast<std::byte*>(allocations_.back()), contents.size()};
+    allocations_.push_back(
+        device().Allocate(contents.size(), device::MemorySpace::kDevice).value());
+    std::memcpy(allocations_.back().get(), contents.data(), contents.size());
+    return {allocations_.back().get(), contents.size()};
   }
 
   static const Message& Await(Link& from, Link& to, std::span<std::byte> into = {}) {
     const Message* message = nullptr;
     const bool came = Eventually([&] {
-      from.Settle(0);
+      from.Progress();
       message = to.Peek(SignatureOf(0), into);
       return message != nullptr;
     });
@@ -157,11 +155,14 @@ class LinkContract : public testing::TestWithParam<Backend> {
 
   static bool Receive(Link& from, Link& to, uint64_t number, size_t bytes) {
     return Eventually([&] {
-      from.Settle(0);
+      from.Progress();
       return TryReceive(to, number, bytes);
     });
   }
 
+  static device::Device& device() {
+    return GetParam().gpu == nullptr ? device::HostDevice() : *GetParam().gpu;
+  }
   static bool SharesMemory() { return !GetParam().transport->uses_network(); }
 
   Endpoint ends_[2] = {{.rank = 2, .process = 1},
@@ -170,9 +171,9 @@ class LinkContract : public testing::TestWithParam<Backend> {
   std::optional<LinkConnector> connectors_[2];
   std::optional<Acceptor> acceptors_[2];
   std::thread thread_;
-  std::vector<void*> allocations_;
+  std::vector<std::shared_ptr<std::byte>> allocations_;
   std::unique_ptr<Link> a_;
   std::unique_ptr<Link> b_;
 };
 
-}  // namespace hcclx
+}  // namespace hcclx::transport

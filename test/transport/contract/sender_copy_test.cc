@@ -1,9 +1,9 @@
-// Loans that the sender helps to copy, in device memory and on the heap.
+// Zero-copy messages that the sender helps to copy, in device memory and on the heap.
 #include "test/support/forbid.h"
 #include "test/transport/contract/link_fixture.h"
-#include "transport/dma/kernel_copier.h"
+#include "transport/dma/cma_copier.h"
 
-namespace hcclx {
+namespace hcclx::transport {
 namespace {
 
 constexpr Copier kCopiers[] = {Copier::kBoth, Copier::kSender};
@@ -13,9 +13,9 @@ std::span<const std::byte> Stale() { return Payload(999, kSlotBytes); }
 
 // The caller's part, once Peek has given it the message.
 bool Take(Link& link, const Message& message, std::span<std::byte> into) {
-  if (message.on_loan && !link.Borrow()) return false;
-  Copy(into.data(), message.data, message.bytes, Stores::kCached);
-  const bool intact = link.EndBorrowing();
+  if (message.zero_copy && !link.BeginPeerAccess()) return false;
+  Copy(into.data(), message.data, message.bytes, StorePolicy::kCached);
+  const bool intact = link.EndPeerAccess();
   link.Release(/*replied=*/false);
   return intact;
 }
@@ -27,7 +27,7 @@ class SenderCopy : public LinkContract {
   }
 
   // Every kind of copier between every kind of memory.
-  void TryAll(size_t bytes, Stores stores = Stores::kCached) {
+  void TryAll(size_t bytes, StorePolicy stores = StorePolicy::kCached) {
     for (int turn = 0; turn < 8; ++turn) {
       const auto data = Memory((turn & 1) != 0, Payload(turn, bytes));
       const auto room = Memory((turn & 2) != 0, Stale());
@@ -35,22 +35,22 @@ class SenderCopy : public LinkContract {
       ASSERT_TRUE(Take(*b_, Await(*a_, *b_, room.first(bytes)), room));
       EXPECT_TRUE(Same(room.data(), Payload(turn, bytes))) << turn << ", " << bytes << " bytes";
       EXPECT_TRUE(Same(room.data() + bytes, Stale().subspan(bytes)));
-      EXPECT_TRUE(a_->Settle(a_->Mark()));
+      EXPECT_TRUE(a_->Flush(a_->SendPosition()));
     }
   }
 
-  // Both ends lend and receive at once, each on a thread of its own.
+  // Both ends send and receive at once, each on a thread of its own.
   void Race(bool forbidden_to_a, bool forbidden_to_b) {
     const auto play = [](Link& link, std::array<std::span<std::byte>, 4> memory, bool forbidden) {
       for (uint64_t number = 0; number < 400 && !HasFailure(); ++number) {
         if (number == 100 && forbidden) test::ForbidKernelCopies(/*all_threads=*/false);
         const std::span<std::byte> data = memory[number % 2], room = memory[2 + number / 2 % 2];
         std::ranges::copy(Payload(number, kSlotBytes), data.begin());
-        const Loan loan = {true, kCopiers[number / 4 % 2]};
-        ASSERT_TRUE(Eventually([&] { return link.Send(SignatureOf(0), data, loan); }));
+        const ZeroCopy zero_copy = {true, kCopiers[number / 4 % 2]};
+        ASSERT_TRUE(Eventually([&] { return link.Send(SignatureOf(0), data, zero_copy); }));
         ASSERT_TRUE(Take(link, Await(link, link, room), room));
         EXPECT_TRUE(Same(room.data(), Payload(number, kSlotBytes))) << number;
-        ASSERT_TRUE(Eventually([&] { return link.Settle(link.Mark()); }));
+        ASSERT_TRUE(Eventually([&] { return link.Flush(link.SendPosition()); }));
       }
     };
     const auto memory = [&] {
@@ -72,8 +72,8 @@ class SenderCopy : public LinkContract {
 
 TEST_P(SenderCopy, DeliversEverySizeWithEveryKindOfStores) {
   for (const size_t bytes : kSizes) TryAll(bytes);
-  TryAll(70001, Stores::kStreaming);
-  TryAll(kSlotBytes, Stores::kMixed);
+  TryAll(70001, StorePolicy::kStreaming);
+  TryAll(kSlotBytes, StorePolicy::kMixed);
 }
 
 TEST_P(SenderCopy, ASenderThatWasToDoHalfIsNotWaitedFor) {
@@ -104,8 +104,8 @@ TEST_P(SenderCopy, AReceiverThatHasAbortedIsNotWrittenTo) {
   ASSERT_TRUE(
       a_->Send(SignatureOf(0), DeviceMemory(Payload(0, kSlotBytes)), {true, Copier::kSender}));
   ASSERT_EQ(b_->Peek(SignatureOf(0), room), nullptr);
-  EXPECT_TRUE(b_->Abort());
-  EXPECT_FALSE(a_->Settle(a_->Mark()));
+  EXPECT_TRUE(b_->RevokePeerAccess());
+  EXPECT_FALSE(a_->Flush(a_->SendPosition()));
   EXPECT_TRUE(Same(room.data(), Stale()));
 }
 
@@ -128,21 +128,22 @@ TEST_P(SenderCopy, APeerThatStoppedInAReplyCannotWriteOnceDetached) {
   const auto middle = output.subspan(20000, 50000);
   std::byte* reply = offer(middle);
   ASSERT_NE(reply, nullptr);
-  ASSERT_TRUE(b_->Borrow());
-  EXPECT_FALSE(a_->Abort());
+  ASSERT_TRUE(b_->BeginPeerAccess());
+  EXPECT_FALSE(a_->RevokePeerAccess());
   EXPECT_TRUE(a_->DetachPeer());
-  EXPECT_TRUE(a_->Abort());
+  EXPECT_TRUE(a_->RevokePeerAccess());
   std::memset(reply, 0, middle.size());
   EXPECT_TRUE(Same(memory.data(), Stale()));
-  EXPECT_FALSE(ArenaOffsetOf(middle.data(), 1)) << "peers would read stale bytes";
+  EXPECT_FALSE(device::ArenaOffsetOf(middle.data(), 1)) << "peers would read stale bytes";
 
   // Nor does it reach a later allocation.
-  ASSERT_TRUE(ArenaFree(memory.data()).ok());
-  std::erase(allocations_, memory.data());
+  ASSERT_EQ(
+      std::erase_if(allocations_, [&](const auto& held) { return held.get() == memory.data(); }),
+      1U);
   const auto next = DeviceMemory(Stale());
   std::memset(reply, 0, middle.size());
   EXPECT_TRUE(Same(next.data(), Stale()));
-  EXPECT_TRUE(ArenaOffsetOf(next.data(), next.size()));
+  EXPECT_TRUE(device::ArenaOffsetOf(next.data(), next.size()));
 }
 
 TEST_P(SenderCopy, NoOtherProcessWritesToTheHeap) {
@@ -153,19 +154,19 @@ TEST_P(SenderCopy, NoOtherProcessWritesToTheHeap) {
       a_->Send(SignatureOf(0), DeviceMemory(Payload(0, kSlotBytes)), {true, Copier::kSender}));
   const Message* message = b_->Peek(SignatureOf(0), room);
   ASSERT_NE(message, nullptr);
-  a_->Settle(0);
+  a_->Progress();
   EXPECT_TRUE(Same(room.data(), Stale()));
   EXPECT_TRUE(Take(*b_, *message, room));
   EXPECT_TRUE(Same(room.data(), Payload(0, kSlotBytes)));
 }
 
 TEST_P(SenderCopy, ASenderThatHasAbortedIsNeitherWaitedForNorRead) {
-  if (!SharesMemory()) GTEST_SKIP() << "a socket takes no loans";
+  if (!SharesMemory()) GTEST_SKIP() << "a socket has no zero-copy";
   const auto room = DeviceMemory(Stale());
   ASSERT_TRUE(a_->Send(SignatureOf(0), Memory(/*on_heap=*/true, Payload(0, kSlotBytes)),
                        {true, Copier::kSender}));
   ASSERT_EQ(b_->Peek(SignatureOf(0), room), nullptr);
-  EXPECT_TRUE(a_->Abort());
+  EXPECT_TRUE(a_->RevokePeerAccess());
   const Message* message = b_->Peek(SignatureOf(0), room);
   ASSERT_NE(message, nullptr);
   EXPECT_FALSE(Take(*b_, *message, room));
@@ -179,7 +180,7 @@ TEST_P(SenderCopy, TheHeapIsStagedOnceTheKernelHasRefused) {
     TryAll(kSlotBytes);
   }).join();
   ASSERT_TRUE(a_->Send(SignatureOf(0), Payload(0, kSlotBytes), {true, Copier::kSender}));
-  EXPECT_EQ(Await(*a_, *b_).on_loan, SharesMemory() && GetParam().one_process);
+  EXPECT_EQ(Await(*a_, *b_).zero_copy, SharesMemory() && GetParam().one_process);
 }
 
 TEST_P(SenderCopy, TwoThreadsLendBothWays) { Race(false, false); }
@@ -196,20 +197,20 @@ TEST_P(SenderCopy, TwoThreadsGoOnWhenTheKernelStartsToRefuseBoth) {
 
 INSTANTIATE_TEST_SUITE_P(, SenderCopy, testing::ValuesIn(Backends()), NameOfBackend);
 
-TEST(KernelCopier, LeavesAloneAProcessThatIsNotThePeer) {
-  Passport own = {7, reinterpret_cast<uintptr_t>(&own)};
-  const Passport other = {8, own.address};
+TEST(CmaCopier, LeavesAloneAProcessThatIsNotThePeer) {
+  PeerIdentity own = {7, reinterpret_cast<uintptr_t>(&own)};
+  const PeerIdentity other = {8, own.address};
   Bytes room(100);
   const auto address = reinterpret_cast<uintptr_t>(Payload(0, 100).data());
-  KernelCopier to_stranger(getpid(), other);
-  EXPECT_FALSE(to_stranger.Read(address, room));
-  EXPECT_FALSE(to_stranger.usable());
+  CmaCopier to_other_process(getpid(), other);
+  EXPECT_FALSE(to_other_process.Read(address, room));
+  EXPECT_FALSE(to_other_process.usable());
   EXPECT_EQ(room, Bytes(100));
-  if (!KernelCopier(getpid(), own).Read(address, room)) {
+  if (!CmaCopier(getpid(), own).Read(address, room)) {
     GTEST_SKIP() << "this system forbids process_vm_readv";
   }
   EXPECT_TRUE(Same(room.data(), Payload(0, 100)));
 }
 
 }  // namespace
-}  // namespace hcclx
+}  // namespace hcclx::transport

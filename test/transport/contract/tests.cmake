@@ -1,2 +1,2 @@
 hcclx_test(link_contract_test SOURCES ${CMAKE_CURRENT_LIST_DIR}/link_contract_test.cc
-  ${CMAKE_CURRENT_LIST_DIR}/sender_copy_test.cc LIBRARIES hcclx_core)
+  ${CMAKE_CURRENT_LIST_DIR}/sender_copy_test.cc LIBRARIES hcclx_transport)

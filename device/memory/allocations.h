@@ -1,0 +1,78 @@
+// What the program has allocated through the runtime. Calls are checked against it, and queued
+// ones keep their buffers from being reused.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "base/lifetime.h"
+#include "base/status.h"
+
+namespace hcclx::device {
+
+// Addresses that are an error to use unless they are allocated. A forked child faults on them.
+void AddDeviceAddresses(void* start, size_t bytes);
+void RemoveDeviceAddresses(void* start);
+
+// A range may run from one mapping into the next, but never out of a block.
+enum class AllocationKind : bool { kBlock, kMapping };
+
+// The memory lasts until it has been removed and no queued call uses it.
+void AddAllocation(std::shared_ptr<std::byte> memory, size_t bytes, AllocationKind kind);
+
+// Fails if `start` begins no allocation of that kind, or a mapping that a queued call uses.
+absl::Status RemoveAllocation(void* start, AllocationKind kind);
+
+// The live allocation around an address; empty if there is none.
+std::span<const std::byte> AllocationAround(const void* address);
+
+// Keeps the allocations under a range from being released. Null for the program's own memory.
+using BufferRef = std::shared_ptr<const void>;
+BufferRef RetainBuffer(const void* data, uint64_t bytes);
+
+namespace internal {
+
+// A live allocation, or a range of addresses that are none of the runtime's.
+struct KnownRange {
+  uintptr_t begin = 0;
+  uintptr_t size = 0;
+  std::weak_ptr<const void> owner;
+  bool allocated = false;
+};
+
+// The latest that a thread has looked up, so that a repeated call takes no lock.
+struct KnownRanges {
+  [[gnu::always_inline]] const KnownRange* Find(const void* data, uint64_t bytes) const {
+    if (version != current_version.load(std::memory_order_acquire)) return nullptr;
+    for (const KnownRange& range : ranges) {
+      const uintptr_t offset = reinterpret_cast<uintptr_t>(data) - range.begin;
+      if (offset < range.size && bytes <= range.size - offset) return &range;
+    }
+    return nullptr;
+  }
+
+  static inline std::atomic<uint64_t> current_version{0};
+  uint64_t version = 0;
+  size_t added = 0;
+  std::array<KnownRange, 4> ranges;
+};
+
+absl::Status LookUpBuffer(const char* name, const void* data, uint64_t bytes);
+
+}  // namespace internal
+
+// HCCL_E_PARA if the range leaves its allocation or lies in a freed one. Memory that the runtime
+// did not allocate passes.
+[[gnu::always_inline]] inline absl::Status CheckBuffer(const char* name, const void* data,
+                                                       uint64_t bytes) {
+  if (PerThread<internal::KnownRanges>().Find(data, bytes) != nullptr) [[likely]] {
+    return absl::OkStatus();
+  }
+  return internal::LookUpBuffer(name, data, bytes);
+}
+
+}  // namespace hcclx::device

@@ -1,0 +1,183 @@
+#include "device/memory/virtual_memory.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/handle_table.h"
+#include "base/lifetime.h"
+#include "device/memory/allocations.h"
+#include "device/memory/arena.h"
+#include "device/memory/free_space.h"
+
+namespace hcclx::device {
+namespace {
+
+constexpr int kReservation = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+// More than any address space, and little enough that rounding it up cannot wrap.
+constexpr size_t kTooLarge = size_t{1} << 60;
+
+struct Physical {
+  std::shared_ptr<std::byte> data;
+  size_t bytes;
+  uint64_t offset;  // In the arena.
+};
+
+struct AddressSpace {
+  bool AnyMappingIn(uintptr_t begin, uintptr_t end) const {
+    auto last = mappings.lower_bound(end);
+    if (last == mappings.begin()) return false;
+    --last;
+    return last->first + last->second->bytes > begin;
+  }
+
+  bool Reserved(uintptr_t begin, size_t bytes) const {
+    auto range = ranges.upper_bound(begin);
+    if (range == ranges.begin()) return false;
+    --range;
+    return begin - range->first < range->second && bytes <= range->second - (begin - range->first);
+  }
+
+  std::atomic<bool> any_mapped{false};
+  std::mutex mutex;
+  std::map<uintptr_t, size_t> ranges;
+  std::map<uintptr_t, std::shared_ptr<Physical>> mappings;
+};
+
+uintptr_t Number(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+
+absl::StatusOr<size_t> WholeHugePages(size_t bytes) {
+  if (bytes < kTooLarge) return RoundUp(bytes, kHugePageBytes);
+  return AclError(ACL_ERROR_RT_MEMORY_ALLOCATION, bytes, " bytes exceed the address space");
+}
+
+absl::Status UnknownHandle() {
+  return AclError(ACL_ERROR_RT_PARAM_INVALID, "the memory handle is unknown, or has been freed");
+}
+
+}  // namespace
+
+absl::StatusOr<std::byte*> ReserveAddresses(size_t bytes, void* wanted) {
+  const size_t slack = wanted == nullptr ? kHugePageBytes : 0;
+  void* mapped = mmap(wanted, bytes + slack, PROT_NONE, kReservation, -1, 0);
+  if (mapped == MAP_FAILED)
+    return SystemError(absl::StrCat("reserving ", bytes, " bytes of addresses"));
+  auto* begin = static_cast<std::byte*>(mapped);
+  const size_t head = RoundUp(Number(begin), kHugePageBytes) - Number(begin);
+  if (wanted != nullptr && (mapped != wanted || head != 0)) {
+    munmap(mapped, bytes);
+    return AclError(ACL_ERROR_RT_PARAM_INVALID,
+                    "the expected address is taken, or is not a multiple of 2 MiB");
+  }
+  if (head > 0) munmap(begin, head);
+  if (slack > head) munmap(begin + head + bytes, slack - head);
+  return begin + head;
+}
+
+absl::Status MapFile(void* address, size_t bytes, int fd, uint64_t offset) {
+  if (mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
+           static_cast<off_t>(offset)) == MAP_FAILED) {
+    return SystemError("mapping device memory");
+  }
+  // A core dump would fill every hole of the file.
+  madvise(address, bytes, MADV_DONTDUMP);
+  madvise(address, bytes, MADV_DONTFORK);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<void*> ReserveRange(size_t bytes, void* wanted) {
+  HCCLX_ASSIGN_OR_RETURN(bytes, WholeHugePages(bytes));
+  HCCLX_ASSIGN_OR_RETURN(void* const address, ReserveAddresses(bytes, wanted));
+  AddressSpace& space = ProcessWide<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  space.ranges.emplace(Number(address), bytes);
+  AddDeviceAddresses(address, bytes);
+  return address;
+}
+
+absl::Status ReleaseRange(void* address) {
+  AddressSpace& space = ProcessWide<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  const auto range = space.ranges.find(Number(address));
+  if (range == space.ranges.end()) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID, "the address is not the start of a reserved range");
+  }
+  if (space.AnyMappingIn(range->first, range->first + range->second)) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID,
+                    "the range still has memory mapped; call aclrtUnmapMem first");
+  }
+  RemoveDeviceAddresses(address);
+  munmap(address, range->second);
+  space.ranges.erase(range);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<aclrtDrvMemHandle> AllocatePhysical(size_t bytes) {
+  HCCLX_ASSIGN_OR_RETURN(bytes, WholeHugePages(bytes));
+  HCCLX_ASSIGN_OR_RETURN(const auto data, ArenaAllocate(bytes, /*huge_aligned=*/true));
+  return HandleTable<Physical>::Add(
+      std::make_shared<Physical>(Physical{data, bytes, *ArenaOffsetOf(data.get(), bytes)}));
+}
+
+absl::Status FreePhysical(aclrtDrvMemHandle handle) {
+  return HandleTable<Physical>::Remove(handle) ? absl::OkStatus() : UnknownHandle();
+}
+
+absl::Status MapPhysical(void* address, size_t bytes, aclrtDrvMemHandle handle) {
+  const std::shared_ptr<Physical> physical = HandleTable<Physical>::Find(handle);
+  if (!physical) return UnknownHandle();
+  if (RoundUp(bytes, kHugePageBytes) != physical->bytes) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID, "size ", bytes, " is not the physical memory's ",
+                    physical->bytes);
+  }
+  HCCLX_ASSIGN_OR_RETURN(const int fd, ArenaFd());
+  const uintptr_t begin = Number(address);
+  AddressSpace& space = ProcessWide<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  if (begin % kHugePageBytes != 0 || !space.Reserved(begin, physical->bytes)) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID,
+                    "a mapping must start at a multiple of 2 MiB and lie within a reserved range");
+  }
+  if (space.AnyMappingIn(begin, begin + physical->bytes)) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID, "some of those addresses are already mapped");
+  }
+  HCCLX_RETURN_IF_ERROR(MapFile(address, physical->bytes, fd, physical->offset));
+  space.mappings.emplace(begin, physical);
+  space.any_mapped = true;
+  AddAllocation({static_cast<std::byte*>(address), [](std::byte* /*start*/) {}}, physical->bytes,
+                AllocationKind::kMapping);
+  return absl::OkStatus();
+}
+
+absl::Status UnmapPhysical(void* address) {
+  AddressSpace& space = ProcessWide<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  HCCLX_RETURN_IF_ERROR(RemoveAllocation(address, AllocationKind::kMapping));
+  const auto mapping = space.mappings.find(Number(address));
+  if (mmap(address, mapping->second->bytes, PROT_NONE, kReservation | MAP_FIXED, -1, 0) ==
+      MAP_FAILED) {
+    return SystemError("unmapping device memory");
+  }
+  space.mappings.erase(mapping);
+  space.any_mapped = !space.mappings.empty();
+  return absl::OkStatus();
+}
+
+std::optional<uint64_t> MappedOffsetOf(const void* data, size_t bytes) {
+  AddressSpace& space = ProcessWide<AddressSpace>();
+  if (!space.any_mapped.load(std::memory_order_relaxed)) return std::nullopt;
+  const std::lock_guard lock(space.mutex);
+  auto mapping = space.mappings.upper_bound(Number(data));
+  if (mapping == space.mappings.begin()) return std::nullopt;
+  --mapping;
+  const Physical& physical = *mapping->second;
+  const uint64_t skipped = Number(data) - mapping->first;
+  if (skipped < physical.bytes && bytes <= physical.bytes - skipped)
+    return physical.offset + skipped;
+  return std::nullopt;
+}
+
+}  // namespace hcclx::device

@@ -1,0 +1,53 @@
+// Events. Waits, records and resets are paired in the order of the calls, not of their execution,
+// so the outcome never depends on which stream runs first.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "device/stream/stream.h"
+
+namespace hcclx::device {
+
+// One record: a place in a stream.
+struct EventMark;
+
+class Event {
+ public:
+  // Made by aclrtCreateEvent, aclrtCreateEventWithFlag and aclrtCreateEventExWithFlag.
+  enum class Kind : uint8_t { kPlain, kFlagged, kEx };
+
+  Event(Kind kind, uint32_t flags) : kind_(kind), flags_(flags) {}
+  // Fails the waits for records that were never made.
+  ~Event();
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  absl::Status Record(Stream& stream);
+  absl::Status Reset(Stream& stream);
+  // Makes the stream's later tasks wait.
+  absl::Status MakeStreamWait(Stream& stream);
+
+  // These concern the latest record, and run its stream's tasks.
+  absl::StatusOr<bool> IsComplete();
+  absl::Status Synchronize(Deadline deadline);
+
+  static absl::StatusOr<Duration> Elapsed(Event& start, Event& end);
+
+ private:
+  std::shared_ptr<EventMark> Latest();
+  absl::StatusOr<Clock::time_point> Timestamp();
+
+  const Kind kind_;
+  const uint32_t flags_;
+  std::mutex mutex_;
+  std::shared_ptr<EventMark> latest_;
+  std::shared_ptr<EventMark> current_;  // What a wait would wait for; null after a reset.
+  std::deque<std::shared_ptr<EventMark>> unrecorded_;  // Waited for, oldest first.
+};
+
+}  // namespace hcclx::device

@@ -1,0 +1,288 @@
+#include "device/stream/stream.h"
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "base/lifetime.h"
+#include "base/thread.h"
+
+namespace hcclx::device {
+namespace {
+
+using std::chrono_literals::operator""us;
+using std::chrono_literals::operator""ms;
+
+constexpr uint64_t kSpareNodes = 64;
+// Waking the worker costs more than a small collective, so it looks in by itself, and the less
+// often the longer it finds nothing to do.
+constexpr Duration kFirstLook = 500us;
+constexpr Duration kRarestLook = 8ms;
+constexpr Duration kParkAfter = 50ms;
+// A wait that follows its enqueue this soon shows that the worker was not needed.
+constexpr Duration kPrompt = 20us;
+
+// The streams that one thread has fed. While it waits on one it runs the others too, so that a
+// thread can drive several ranks.
+struct ThreadStreams {
+  const Stream* latest = nullptr;
+  std::vector<std::weak_ptr<Stream>> all;
+
+  void Add(Stream& stream) {
+    latest = &stream;
+    std::erase_if(all, [&](const std::weak_ptr<Stream>& weak) {
+      const std::shared_ptr<Stream> fed = weak.lock();
+      return !fed || fed.get() == &stream || fed->idle();
+    });
+    all.push_back(stream.weak_from_this());
+  }
+
+  bool Help() const {
+    bool advanced = false;
+    for (const std::weak_ptr<Stream>& weak : all) {
+      const std::shared_ptr<Stream> fed = weak.lock();
+      if (fed && fed->PollOnce() != Progress::kBlocked) advanced = true;
+    }
+    return advanced;
+  }
+};
+
+absl::Status Dropped() {
+  return AclError(
+      ACL_ERROR_RT_STREAM_NOT_COMPLETE,
+      "queued tasks were dropped, because their stream was destroyed or its device reset");
+}
+
+}  // namespace
+
+Stream::Stream(Device& device, std::function<void(const absl::Status&)> on_failure, bool polled)
+    : oldest_(new Node),
+      newest_(oldest_),
+      last_done_(oldest_),
+      on_failure_(std::move(on_failure)),
+      device_(device),
+      polled_(polled) {}
+
+Stream::~Stream() {
+  Close();
+  delete unpublished_;
+  while (oldest_ != nullptr) delete std::exchange(oldest_, oldest_->next.load());
+}
+
+absl::Status Stream::Refusal() {
+  if (closed_) return AclError(ACL_ERROR_RT_PARAM_INVALID, "the stream has been destroyed");
+  return PeekError();
+}
+
+Stream::Node* Stream::SpareNode() {
+  const Node* last_done = last_done_.load(std::memory_order_acquire);
+  const auto pop = [&] {
+    return std::exchange(oldest_, oldest_->next.load(std::memory_order_relaxed));
+  };
+  while (nodes_ > kSpareNodes && nodes_ - kSpareNodes > enqueued() - completed() &&
+         oldest_ != last_done) {
+    delete pop();
+    --nodes_;
+  }
+  if (oldest_ != last_done) return pop();
+  ++nodes_;
+  return new Node;
+}
+
+uint64_t Stream::Publish(std::unique_lock<SpinLock>& lock) {
+  Node* node = std::exchange(unpublished_, nullptr);
+  const uint64_t position = enqueued_.load(std::memory_order_relaxed) + 1;
+  enqueued_.store(position, std::memory_order_release);
+  node->next.store(nullptr, std::memory_order_relaxed);
+  std::exchange(newest_, node)->next.store(node, std::memory_order_release);
+  const bool wake = std::exchange(parked_, false) || eager_.load(std::memory_order_relaxed);
+  lock.unlock();
+  if (polled_) return position;
+
+  if (ThreadStreams& fed = PerThread<ThreadStreams>(); fed.latest != this) [[unlikely]]
+    fed.Add(*this);
+  if (wake) WakeWorker();
+  return position;
+}
+
+void Stream::VisitWaiting(size_t most, const Task::Visitor& visit) const {
+  const Node* node = last_done_.load()->next.load();
+  for (; most > 0 && (node = node->next.load(std::memory_order_acquire)) != nullptr; --most) {
+    node->task->Visit(visit);
+  }
+}
+
+Progress Stream::PollFirst(bool on_worker) {
+  const std::unique_lock lock(poll_lock_, std::try_to_lock);
+  if (!lock) return Progress::kBlocked;
+  Node* node = last_done_.load(std::memory_order_relaxed)->next.load(std::memory_order_acquire);
+  if (node == nullptr) return Progress::kBlocked;
+  if (stopped_.load(std::memory_order_relaxed)) [[unlikely]] {
+    Retire(node);
+    return Progress::kDone;
+  }
+  if (!on_worker && node->task->NeedsWorker()) [[unlikely]] {
+    TryWakeWorker();
+    return Progress::kBlocked;
+  }
+  const Progress progress = Poll(*node->task);
+  if (progress == Progress::kDone) Retire(node);
+  return progress;
+}
+
+void Stream::Retire(Node* node) {
+  std::destroy_at(node->task);
+  last_done_.store(node, std::memory_order_release);
+  completed_.store(completed_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+}
+
+void Stream::RecordFailure(absl::Status error) {
+  const std::lock_guard lock(mutex_);
+  error_.Update(std::move(error));
+  failed_.store(true, std::memory_order_release);
+}
+
+absl::Status Stream::TakeFailure() {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return error_;
+  failed_.store(false, std::memory_order_relaxed);
+  return std::exchange(error_, absl::OkStatus());
+}
+
+absl::Status Stream::PeekError() {
+  if (!failed_.load(std::memory_order_acquire)) return absl::OkStatus();
+  const std::lock_guard lock(mutex_);
+  return error_;
+}
+
+void Stream::Stop(absl::Status cause) {
+  const std::lock_guard lock(mutex_);
+  error_.Update(std::move(cause));
+  failed_ = true;
+  stopped_ = true;
+}
+
+void Stream::Drop() {
+  const std::lock_guard lock(poll_lock_);
+  if (!idle()) RecordFailure(Dropped());
+  while (Node* node = last_done_.load()->next.load()) Retire(node);
+}
+
+bool Stream::Wait(uint64_t position, Deadline deadline) {
+  if (eager_.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (Clock::now() - woken_at_.load(std::memory_order_relaxed) < kPrompt) eager_ = false;
+  }
+  if (completed() >= position) return true;
+  waiters_.fetch_add(1, std::memory_order_relaxed);
+  const bool reached = KeepWaiting(position, deadline);
+  waiters_.fetch_sub(1, std::memory_order_acq_rel);
+  if (!idle()) WakeWorker();
+  return reached;
+}
+
+bool Stream::KeepWaiting(uint64_t position, Deadline deadline) {
+  Backoff backoff;
+  while (true) {
+    const Progress progress = PollOnce();
+    if (completed() >= position) return true;
+    if (deadline != kNever && Clock::now() >= deadline) return false;
+    const ThreadStreams& fed = PerThread<ThreadStreams>();
+    if (progress != Progress::kBlocked || (fed.all.size() > 1 && fed.Help())) {
+      backoff.Reset();
+    } else {
+      backoff.Pause();
+    }
+  }
+}
+
+// A stream without a worker could leave peers waiting with no word, so it fails instead.
+bool Stream::TryWakeWorker() {
+  try {
+    const std::lock_guard lock(mutex_);
+    if (closed_ || polled_) return true;
+    woken_ = true;
+    if (!worker_.joinable()) worker_ = StartThread("hcclx-stream", [this] { Work(); });
+  } catch (const std::system_error& error) {
+    Stop(Error(HCCL_E_SYSCALL, error.what()));
+    return false;
+  }
+  wake_.notify_one();
+  woken_at_.store(Clock::now(), std::memory_order_relaxed);
+  return true;
+}
+
+void Stream::WakeWorker() {
+  if (!TryWakeWorker()) Drop();
+}
+
+void Stream::Work() {
+  Duration interval = kFirstLook;
+  Duration quiet{};
+  bool parked = false;
+  while (!closed_) {
+    const uint64_t seen_enqueued = enqueued();
+    const uint64_t seen_visits = visits_.load(std::memory_order_relaxed);
+    const bool was_idle = idle();
+    std::unique_lock lock(mutex_);
+    const auto called = [&] { return woken_ || closed_; };
+    if (std::exchange(parked, false)) {
+      wake_.wait(lock, called);
+    } else {
+      wake_.wait_for(lock, interval, called);
+    }
+    const bool woken = std::exchange(woken_, false);
+    lock.unlock();
+
+    const bool attended = waiters_.load(std::memory_order_relaxed) > 0 ||
+                          visits_.load(std::memory_order_relaxed) != seen_visits;
+    const bool abandoned = !was_idle && !attended && !idle();
+    if (abandoned) eager_ = true;
+    if (woken || abandoned) RunOnWorker();
+    interval = woken || abandoned ? kFirstLook : std::min(interval * 2, kRarestLook);
+    // A thread that waits wakes the worker if it leaves work behind. Reading the count by a write
+    // makes that thread see every task that the worker has seen.
+    const auto unneeded = [&] {
+      return enqueued() == seen_enqueued && (idle() || waiters_.fetch_add(0) > 0);
+    };
+    quiet = unneeded() ? quiet + interval : Duration();
+    if (quiet >= kParkAfter) {
+      const std::lock_guard queue(queue_lock_);
+      parked = parked_ = unneeded();
+      quiet = {};
+    }
+  }
+}
+
+void Stream::RunOnWorker() {
+  Backoff backoff;
+  while (!idle() && !closed_) {
+    const Progress progress = PollFirst(/*on_worker=*/true);
+    if (waiters_.load(std::memory_order_relaxed) > 0) return;
+    if (progress == Progress::kBlocked) {
+      backoff.Pause();
+    } else {
+      backoff.Reset();
+    }
+  }
+}
+
+void Stream::Close() {
+  std::thread worker;
+  {
+    const std::lock_guard queue(queue_lock_);
+    const std::lock_guard lock(mutex_);
+    if (!idle()) {
+      error_.Update(Dropped());
+      failed_ = true;
+    }
+    closed_ = true;
+    stopped_ = true;
+    worker = std::move(worker_);
+  }
+  wake_.notify_one();
+  if (worker.joinable()) worker.join();
+  Drop();
+}
+
+}  // namespace hcclx::device

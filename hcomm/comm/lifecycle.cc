@@ -1,0 +1,111 @@
+#include "hcomm/comm/lifecycle.h"
+
+#include <numeric>
+
+#include "base/text.h"
+
+namespace hcclx::comm {
+namespace {
+
+struct StateCallbacks {
+  std::mutex mutex;
+  std::map<std::string, std::pair<HcclCommStateCallback, void*>> by_name;
+};
+
+// Ranks may share a device here, so one name may stand for several of them.
+absl::Status CheckNameIsFree(const std::string& name, int32_t device, uint32_t job_rank) {
+  for (const auto& [handle, comm] : Communicators::All()) {
+    if (comm->name() == name && comm->context()->device() == device &&
+        comm->job_rank() == job_rank) {
+      return Error(HCCL_E_PARA, "communicator ", Quoted(name), " already exists on device ", device,
+                   "; destroy it first, or give this one another hcclCommName");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Join JoinAt(const bootstrap::RendezvousSpec& rendezvous) {
+  return [=](int32_t device, const config::Settings& settings) {
+    return bootstrap::JoinBySpec(rendezvous, device, settings);
+  };
+}
+
+absl::StatusOr<HcclComm> CreateComm(const Join& join, uint32_t rank, config::CommConfig config,
+                                    const std::shared_ptr<context::Context>& context) {
+  HCCLX_RETURN_IF_ERROR(CheckNameIsFree(config.name, context->device(), rank));
+  HCCLX_ASSIGN_OR_RETURN(bootstrap::BootstrapResult bootstrap,
+                         join(context->physical_device(), config));
+  const bootstrap::PeerTable& peer_table = bootstrap.peer_table;
+  config.buffer_bytes = peer_table.buffer_bytes;
+  health::Membership membership = {.id = peer_table.job,
+                                   .name = config.name,
+                                   .job_ranks = std::vector<uint32_t>(peer_table.members.size()),
+                                   .rank = peer_table.rank};
+  if (config.name.empty()) membership.name = absl::StrCat("comm_", absl::Hex(peer_table.job >> 32));
+  std::iota(membership.job_ranks.begin(), membership.job_ranks.end(), 0);
+  HCCLX_ASSIGN_OR_RETURN(auto service,
+                         control::ControlService::Start(std::move(bootstrap), config));
+  HCCLX_ASSIGN_OR_RETURN(
+      auto comm, Communicator::Create(std::move(service), std::move(membership), config, context));
+  return Communicators::Add(std::move(comm));
+}
+
+absl::StatusOr<HcclComm> CreateSubComm(Communicator& parent, std::span<const uint32_t> ranks,
+                                       uint64_t id, config::CommConfig config) {
+  if (config.name.empty()) {
+    const std::string suffix = absl::StrCat("_sub_", id);
+    config.name = parent.name().substr(0, COMM_NAME_MAX_LENGTH - 1 - suffix.size()) + suffix;
+  }
+  HCCLX_RETURN_IF_ERROR(
+      CheckNameIsFree(config.name, parent.context()->device(), parent.job_rank()));
+  HCCLX_ASSIGN_OR_RETURN(auto child, parent.Split(ranks, id, std::move(config)));
+  return Communicators::Add(std::move(child));
+}
+
+absl::Status DestroyComm(HcclComm comm) {
+  if (comm == nullptr) return absl::OkStatus();
+  HCCLX_ASSIGN_OR_RETURN(const auto communicator, FindComm(comm));
+  const context::ScopedBinding bound(communicator->context());
+  if (!communicator->ClaimDestruction()) return UnknownComm(comm);
+  absl::Status status = RunStateCallbacks(comm, HCCL_COMM_STATE_PHASE_DESTROY_PRE);
+  // The handle outlasts the wait, which HcclxCommAbort can then end.
+  status.Update(communicator->Close());
+  Communicators::Remove(comm);
+  status.Update(RunStateCallbacks(comm, HCCL_COMM_STATE_PHASE_DESTROY_POST));
+  return status;
+}
+
+absl::StatusOr<std::shared_ptr<Communicator>> FindComm(HcclComm comm) {
+  if (auto communicator = Communicators::Find(comm)) return communicator;
+  return UnknownComm(comm);
+}
+
+absl::Status UnknownComm(HcclComm comm) {
+  if (comm == nullptr) return Error(HCCL_E_PTR, "comm is null");
+  return Error(HCCL_E_PARA, "comm is not a communicator of this process, or has been destroyed");
+}
+
+void RegisterStateCallback(const char* name, HcclCommStateCallback callback, void* argument) {
+  auto& callbacks = ProcessWide<StateCallbacks>();
+  const std::lock_guard lock(callbacks.mutex);
+  callbacks.by_name[name] = {callback, argument};
+}
+
+absl::Status RunStateCallbacks(HcclComm comm, HcclCommStatePhase phase) {
+  auto& callbacks = ProcessWide<StateCallbacks>();
+  std::unique_lock lock(callbacks.mutex);
+  const auto by_name = callbacks.by_name;
+  lock.unlock();
+  absl::Status status;
+  for (const auto& [name, callback] : by_name) {
+    if (const HcclResult code = callback.first(comm, phase, callback.second);
+        code != HCCL_SUCCESS) {
+      status.Update(Error(code, "state callback ", Quoted(name), " returned ", code));
+    }
+  }
+  return status;
+}
+
+}  // namespace hcclx::comm

@@ -1,0 +1,257 @@
+#include "hcomm/comm/p2p_queue.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "hcomm/types/data_type.h"
+
+namespace hcclx::comm {
+namespace {
+
+using Stage = P2pRequest::Stage;
+using Kind = WaitReason::Kind;
+
+constexpr uint8_t kClearToSend = 1;  // In Signature::algorithm, which messages do not use.
+// What keeping a message costs beyond its bytes.
+constexpr int64_t kUnexpectedOverhead = 1 << 10;
+
+uint64_t KeyOf(uint32_t tag, bool receives) { return uint64_t{tag} << 1 | (receives ? 1 : 0); }
+uint64_t KeyOf(const Call& call) { return KeyOf(call.signature.root, call.receives); }
+// Of the transfer that will take the message.
+uint64_t KeyOf(const transport::Signature& message) {
+  return KeyOf(message.root, message.algorithm != kClearToSend);
+}
+
+transport::Signature SentBy(bool receiver, transport::Signature signature) {
+  signature.algorithm = receiver ? kClearToSend : 0;
+  return signature;
+}
+
+int64_t BytesOf(const transport::Signature& message) {
+  return static_cast<int64_t>(message.count * SizeOf(static_cast<HcclDataType>(message.type)));
+}
+
+bool IsLargeTile(const transport::Message& message) {
+  return message.bytes > 0 && BytesOf(message.signature) > int64_t{kEagerBytes};
+}
+
+[[gnu::cold, gnu::noinline]] absl::Status DropUnmatched(const Call& call) {
+  const std::string text = absl::StrCat(
+      Describe(call),
+      " was dropped, because no send had matched it when its communicator was destroyed");
+  Log(LogLevel::kAlways, "warning: ", text);
+  return Error(HCCL_E_RUNTIME, text);
+}
+
+}  // namespace
+
+P2pQueue::Queue& P2pQueue::QueueOf(P2pRequest& transfer) {
+  Queue& queue = queues_[KeyOf(transfer.call)];
+  if (!transfer.ticket) transfer.ticket = queue.tickets++;
+  return queue;
+}
+
+void P2pQueue::Admit(P2pRequest& transfer) {
+  const std::lock_guard lock(lock_);
+  QueueOf(transfer);
+}
+
+bool P2pQueue::IsNext(const P2pRequest& transfer) {
+  const std::lock_guard lock(lock_);
+  const auto queue = queues_.find(KeyOf(transfer.call));
+  return queue != queues_.end() && queue->second.turn == transfer.ticket;
+}
+
+device::Progress P2pQueue::Advance(P2pRequest& transfer, absl::Status& error) {
+  const std::lock_guard lock(lock_);
+  if (transfer.io.reason().final()) return device::Progress::kBlocked;
+  if (broken_) return Stop(transfer, Kind::kRevoked);
+  // With no other transfer about, a small one usually ends before it needs a place.
+  Queue* queue = queues_.empty() ? nullptr : &QueueOf(transfer);
+  if (queue != nullptr && queue->turn != transfer.ticket) return device::Progress::kBlocked;
+  device::Progress progress = link_.Open() ? Step(transfer) : Stop(transfer, Kind::kConnecting);
+  if (progress == device::Progress::kBlocked &&
+      limits_.drop_unmatched.load(std::memory_order_relaxed)) [[unlikely]] {
+    const bool matched = transfer.eager() ? transfer.moved > 0 : transfer.stage == Stage::kMoving;
+    if (transfer.call.receives && !matched && transfer.io.reason().kind < Kind::kBufferFull) {
+      error = DropUnmatched(transfer.call);
+      progress = device::Progress::kDone;
+    }
+  }
+  if (progress == device::Progress::kDone && queue != nullptr && ++queue->turn == queue->tickets) {
+    queues_.erase(KeyOf(transfer.call));
+  }
+  return progress;
+}
+
+device::Progress P2pQueue::Step(P2pRequest& transfer) {
+  const Call& call = transfer.call;
+  if (transfer.stage == Stage::kAnnouncing) {
+    const Key key = KeyOf(call);
+    const auto waiting = unexpected_.find(key);
+    if (waiting == unexpected_.end() || !waiting->second.front().cleared) {
+      if (!link_.Send(SentBy(call.receives, call.signature), {}, {})) return StopSending(transfer);
+      if (call.receives) cleared_[key] = false;
+      uncleared_.erase(key);
+    }
+    transfer.stage = Stage::kAwaitingPeer;
+  }
+  if (transfer.stage == Stage::kAwaitingPeer) {
+    link_.Progress();
+    const device::Progress progress = Take(transfer, SentBy(!call.receives, call.signature), 0);
+    if (progress != device::Progress::kDone) return progress;
+    transfer.stage = Stage::kMoving;
+    if (const auto own = cleared_.find(KeyOf(call)); own != cleared_.end() && !own->second)
+      cleared_.erase(own);
+    return device::Progress::kAdvanced;
+  }
+  if (!call.receives) return Send(transfer);
+  // The clear to send may still be queued.
+  if (!transfer.eager() && transfer.moved == 0) link_.Progress();
+  const device::Progress progress =
+      Take(transfer, call.signature, std::min(transfer.bytes - transfer.moved, slot_bytes_));
+  if (progress != device::Progress::kDone) return progress;
+  if (transfer.moved < transfer.bytes) return device::Progress::kAdvanced;
+  if (!transfer.eager() && !unexpected_.contains(KeyOf(call))) cleared_.erase(KeyOf(call));
+  return progress;
+}
+
+device::Progress P2pQueue::Send(P2pRequest& transfer) {
+  const size_t bytes = std::min(transfer.bytes - transfer.moved, slot_bytes_);
+  if (bytes > 0) {
+    // Sending into a full socket would only copy the tile into the link's queue.
+    const bool full = networked_ && !link_.Flush(link_.SendPosition());
+    const executor::SendContext context = {.stable = !transfer.eager() || !device_.traits.is_host,
+                                           .receives = false,
+                                           .only_moves = true,
+                                           .stores = StorePolicyFor(transfer.bytes)};
+    if (full ||
+        transfer.io.SendTile(link_, transfer.call.peer, transfer.call.signature,
+                             {transfer.data + transfer.moved, bytes}, context) != Kind::kNone) {
+      if (!networked_) link_.Progress();
+      return StopSending(transfer);
+    }
+    transfer.moved += bytes;
+    // Staged bytes need not wait for the zero-copy tiles of other transfers.
+    transfer.send_position = context.stable || networked_ ? link_.SendPosition() : 0;
+  }
+  if (transfer.moved == transfer.bytes && link_.Flush(transfer.send_position))
+    return device::Progress::kDone;
+  return bytes > 0 ? device::Progress::kAdvanced : StopSending(transfer);
+}
+
+// Takes the transfer's next message, which is kDone. Setting another aside is kAdvanced.
+device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature& expected,
+                                size_t bytes) {
+  const Key key = KeyOf(transfer.call);
+  const uint32_t peer = transfer.call.peer;
+  const std::span into(transfer.data + transfer.moved, bytes);
+  const StorePolicy stores = StorePolicyFor(transfer.bytes);
+  executor::TileIo& io = transfer.io;
+  Kind outcome = Kind::kNone;
+  if (const auto waiting = unexpected_.find(key); waiting != unexpected_.end()) {
+    const auto& [signature, data, room, cleared] = waiting->second.front();
+    outcome = io.Compare(link_, peer, {signature, data.size()}, expected, bytes);
+    if (outcome == Kind::kNone) outcome = io.Copy(into.data(), data.data(), bytes, stores);
+    limits_.room += room;
+    waiting->second.pop_front();
+    if (waiting->second.empty()) unexpected_.erase(waiting);
+  } else {
+    // An eager receive can be dropped, so the link must not keep its address.
+    const transport::Message* message =
+        io.Peek(link_, peer, expected, transfer.eager() ? into.first(0) : into);
+    if (message == nullptr) {
+      if (transfer.call.receives && !(uncleared_.empty() && cleared_.empty())) ClearRequests();
+      return device::Progress::kBlocked;
+    }
+    if (KeyOf(message->signature) != key) {
+      if (SetAside(*message)) return device::Progress::kAdvanced;
+      return Stop(transfer,
+                  IsLargeTile(*message) || broken_ ? Kind::kReceiving : Kind::kBufferFull);
+    }
+    outcome = io.ReceiveTile(link_, peer, *message, expected, into, stores);
+  }
+  if (outcome != Kind::kNone) return device::Progress::kBlocked;
+  transfer.moved += bytes;
+  return device::Progress::kDone;
+}
+
+[[gnu::noinline]] bool P2pQueue::SetAside(const transport::Message& message) {
+  const Key key = KeyOf(message.signature);
+  const auto cleared = cleared_.find(key);
+  const bool expected = cleared != cleared_.end() && !cleared->second;
+  const bool tile = IsLargeTile(message);
+  if (tile ? cleared == cleared_.end() || expected : limits_.room.load() <= 0) return false;
+  UnexpectedMessage unexpected = {message.signature, std::vector<std::byte>(message.bytes)};
+  broken_ =
+      executor::TileIo(device_).ReceiveTile(link_, 0, message, unexpected.signature,
+                                            unexpected.data, StorePolicy::kCached) != Kind::kNone;
+  if (broken_) return false;
+  // A tile's room was taken when its request was cleared.
+  if (!tile) limits_.room -= unexpected.room = kUnexpectedOverhead + std::ssize(unexpected.data);
+  if (unexpected.data.empty() && unexpected.signature.algorithm != kClearToSend && !expected)
+    uncleared_.insert(key);
+  unexpected_[key].push_back(std::move(unexpected));
+  return true;
+}
+
+[[gnu::noinline]] void P2pQueue::ClearRequests() {
+  std::erase_if(uncleared_, [&](Key key) {
+    const auto waiting = unexpected_.find(key);
+    if (waiting == unexpected_.end()) return true;  // An eager receive took it for a mismatch.
+    UnexpectedMessage& request = waiting->second.back();
+    const int64_t bytes = BytesOf(request.signature);
+    if (bytes >= limits_.room.load() ||
+        !link_.Send(SentBy(/*receiver=*/true, request.signature), {}, {}))
+      return false;
+    limits_.room -= bytes;
+    request.room += bytes;
+    return cleared_[key] = request.cleared = true;
+  });
+  link_.Progress();
+}
+
+bool P2pQueue::SetAsideSome() {
+  constexpr int kMostAtOnce = 16;
+  int count = 0;
+  for (; count < kMostAtOnce && !broken_; ++count) {
+    const transport::Message* message = link_.Peek({}, {});
+    if (message == nullptr || !SetAside(*message)) break;
+  }
+  return count > 0;
+}
+
+// The peer may be sending too, and as short of room.
+device::Progress P2pQueue::StopSending(P2pRequest& transfer) {
+  if (transfer.eager() || transfer.stage == Stage::kAnnouncing) SetAsideSome();
+  return Stop(transfer, Kind::kSending);
+}
+
+device::Progress P2pQueue::Stop(P2pRequest& transfer, WaitReason::Kind kind) {
+  transfer.io.Stop(kind, &link_, transfer.call.peer);
+  return device::Progress::kBlocked;
+}
+
+void P2pQueue::Abandon() {
+  const std::lock_guard lock(lock_);
+  broken_ = true;
+  executor::RevokeAndWait(link_, After(executor::kDetachAfter));
+}
+
+bool P2pQueue::Probe(uint32_t tag) {
+  const std::lock_guard lock(lock_);
+  const Key key = KeyOf(tag, /*receives=*/true);
+  if (broken_ || !link_.Open() || queues_.contains(key)) return false;
+  if (!unexpected_.contains(key)) SetAsideSome();
+  if (unexpected_.contains(key)) return true;
+  const transport::Message* message =
+      limits_.room.load() <= 0 && !broken_ ? link_.Peek({}, {}) : nullptr;
+  return message != nullptr && KeyOf(message->signature) == key;
+}
+
+bool P2pQueue::Drain() {
+  const std::unique_lock lock(lock_, std::try_to_lock);
+  return lock && !broken_ && link_.Open() && SetAsideSome();
+}
+
+}  // namespace hcclx::comm

@@ -1,0 +1,131 @@
+// The sends and receives between this rank and one peer. They share a link, on which messages with
+// one tag keep their order and those with different tags may pass each other.
+//
+// A message of up to kEagerBytes is sent at once, and set aside if it is in another's way. For a
+// larger one, each end first sends the other an empty message: a request to send, and a clear to
+// send. So its tiles travel when a running receive will take them. A receive that is blocked also
+// clears the requests of other tags, if HCCL_BUFFSIZE has room for their whole messages: what it
+// waits for may be queued behind them.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "device/stream/stream.h"
+#include "hcomm/executor/tile_io.h"
+#include "hcomm/types/call.h"
+
+namespace hcclx::comm {
+
+inline constexpr uint64_t kEagerBytes = 64 << 10;
+
+// One send or receive.
+struct Transfer {
+  Call call;
+  std::byte* data = nullptr;
+  uint64_t bytes = 0;
+};
+
+// One that is under way.
+struct P2pRequest : Transfer {
+  enum class Stage : uint8_t { kAnnouncing, kAwaitingPeer, kMoving };
+
+  P2pRequest(const Transfer& transfer, device::Device& device) : Transfer(transfer), io(device) {}
+
+  bool eager() const { return bytes <= kEagerBytes; }
+
+  Stage stage = eager() ? Stage::kMoving : Stage::kAnnouncing;
+  std::optional<uint64_t> ticket;
+  uint64_t moved = 0;
+  uint64_t send_position = 0;
+  executor::TileIo io;
+};
+
+// What the queues of a communicator share.
+struct P2pLimits {
+  std::atomic<int64_t> room;                // In bytes, for what is set aside.
+  std::atomic<bool> drop_unmatched{false};  // A receive that would wait for its send fails instead.
+};
+
+// Any thread may call any of these.
+class P2pQueue {
+ public:
+  P2pQueue(transport::Link& link, size_t slot_bytes, device::Device& device, P2pLimits& limits)
+      : link_(link),
+        device_(device),
+        slot_bytes_(slot_bytes),
+        networked_(link.needs_polling()),
+        limits_(limits) {}
+
+  // Before the next is made, a request must be done or admitted.
+  P2pRequest NewRequest(const Transfer& transfer) const {
+    P2pRequest request(transfer, device_);
+    request.io.StartCall(networked_);
+    return request;
+  }
+
+  // Gives the transfer its place among those of its tag and direction, if it has none.
+  void Admit(P2pRequest& transfer);
+
+  // Whether no earlier transfer with its tag and direction is left.
+  bool IsNext(const P2pRequest& transfer);
+
+  // Moves at most a tile. If blocked, the request's `io` says why.
+  device::Progress Advance(P2pRequest& transfer, absl::Status& error);
+
+  // After a failure: revokes peer access, and lets nothing move again.
+  void Abandon();
+
+  // Whether a message with this tag has come that no receive has claimed.
+  bool Probe(uint32_t tag);
+
+  // Sets aside what has come, to make room on the link. True if there was anything.
+  bool Drain();
+
+ private:
+  // A tag, and whether this rank's receives or its sends are meant.
+  using Key = uint64_t;
+
+  struct Queue {
+    uint64_t tickets = 0;
+    uint64_t turn = 0;
+  };
+
+  // A message that was in the way of another tag's.
+  struct UnexpectedMessage {
+    transport::Signature signature;
+    std::vector<std::byte> data;
+    int64_t room = 0;      // What it holds of the limit.
+    bool cleared = false;  // For a request to send.
+  };
+
+  Queue& QueueOf(P2pRequest& transfer);
+  device::Progress Step(P2pRequest& transfer);
+  device::Progress Send(P2pRequest& transfer);
+  device::Progress Take(P2pRequest& transfer, const transport::Signature& expected, size_t bytes);
+  bool SetAside(const transport::Message& message);
+  bool SetAsideSome();
+  void ClearRequests();
+  device::Progress StopSending(P2pRequest& transfer);
+  device::Progress Stop(P2pRequest& transfer, WaitReason::Kind kind);
+
+  transport::Link& link_;
+  device::Device& device_;
+  const size_t slot_bytes_;
+  const bool networked_;
+  P2pLimits& limits_;
+  SpinLock lock_;
+  bool broken_ = false;
+  absl::flat_hash_map<Key, Queue> queues_;  // Only those with transfers.
+  std::map<Key, std::deque<UnexpectedMessage>> unexpected_;
+  std::set<Key> uncleared_;  // Those whose last unexpected message is a request that waits.
+  // Those with a clear to send under way: true if its tiles may be set aside.
+  absl::flat_hash_map<Key, bool> cleared_;
+};
+
+}  // namespace hcclx::comm

@@ -1,0 +1,375 @@
+#include "hcomm/context/context.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "acl/acl_rt.h"
+#include "base/log.h"
+#include "base/variable.h"
+#include "device/gpu.h"
+#include "device/stream/callback.h"
+#include "hcomm/config/settings.h"
+#include "hcomm/context/visible_devices.h"
+#include "hcomm/fault/oom_injection.h"
+
+namespace hcclx::context {
+namespace {
+
+// How long a forced reset lets queued work run.
+constexpr Duration kForcedResetGrace = std::chrono::seconds(1);
+
+using Streams = std::vector<std::pair<const void*, std::shared_ptr<DeviceStream>>>;
+
+Streams StreamsOf(const Context& context) {
+  Streams streams = HandleTable<DeviceStream>::All();
+  std::erase_if(streams, [&](const auto& entry) { return &entry.second->context() != &context; });
+  return streams;
+}
+
+bool Drain(const Streams& streams, Deadline deadline) {
+  return std::all_of(streams.begin(), streams.end(), [&](const auto& entry) {
+    return entry.second->WaitFor(entry.second->enqueued(), deadline);
+  });
+}
+
+void Close(DeviceStream& stream) {
+  stream.Close();
+  device::ForgetSubscription(stream);
+}
+
+void Bind(const std::shared_ptr<Context>& context) {
+  ThisThreadsBinding() = {context, context->teardowns()};
+  // So that the program's own CUDA calls go to the same GPU.
+  context->backend().SwapContext(context->backend().context());
+}
+
+absl::Status NoContext() {
+  return AclError(ACL_ERROR_RT_CONTEXT_NULL,
+                  ThisThreadsBinding().context ? "this thread's context has been torn down"
+                                               : "this thread has no current context",
+                  "; call aclrtSetDevice or aclrtSetCurrentContext on this thread");
+}
+
+absl::Status UnknownStream() {
+  return AclError(ACL_ERROR_RT_PARAM_INVALID,
+                  "the stream was never created in this process, or has been destroyed");
+}
+
+}  // namespace
+
+// The life cycle of contexts. It never waits for a stream under its lock: that stream may be
+// waiting for a rank on another device, which has yet to set it.
+class Devices {
+ public:
+  static Devices& Get() { return ProcessWide<Devices>(); }
+
+  absl::StatusOr<uint32_t> Count() {
+    const std::lock_guard lock(mutex_);
+    HCCLX_RETURN_IF_ERROR(ReadVisible());
+    return static_cast<uint32_t>(visible_.size());
+  }
+
+  bool on_gpus() {
+    const std::lock_guard lock(mutex_);
+    return in_use_ && gpus_ > 0;
+  }
+
+  absl::Status Set(int32_t device) {
+    const std::lock_guard lock(mutex_);
+    HCCLX_RETURN_IF_ERROR(CheckId(device));
+    std::shared_ptr<Context>& context = defaults_[device];
+    if (!context) {
+      HCCLX_ASSIGN_OR_RETURN(context, NewContext(device, /*is_default=*/true));
+    }
+    ++context->references_;
+    Bind(context);
+    return absl::OkStatus();
+  }
+
+  absl::Status Reset(int32_t device, bool force) {
+    std::unique_lock lock(mutex_);
+    HCCLX_RETURN_IF_ERROR(CheckId(device));
+    const std::shared_ptr<Context> context = defaults_[device];
+    if (context && context->references_ > 0 && (force || context->references_ == 1)) {
+      // The context lives on meanwhile, because the work may need an event from another thread.
+      lock.unlock();
+      Drain(StreamsOf(*context), force ? After(kForcedResetGrace) : kNever);
+      lock.lock();
+    }
+    if (!context || context->references_ == 0) {
+      return AclError(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR, "device ", device,
+                      " is not set, or has already been reset");
+    }
+    if (--context->references_ > 0 && !force) return absl::OkStatus();
+    ThreadBinding& binding = ThisThreadsBinding();
+    if (binding.context && binding.context->is_default_) binding = {};
+    TearDown(*context, lock);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<aclrtContext> Create(int32_t device) {
+    const std::lock_guard lock(mutex_);
+    HCCLX_RETURN_IF_ERROR(CheckId(device));
+    HCCLX_ASSIGN_OR_RETURN(const auto context, NewContext(device, /*is_default=*/false));
+    context->references_ = 1;
+    Bind(context);
+    return context->handle_;
+  }
+
+  absl::Status Adopt(aclrtContext handle) {
+    const std::lock_guard lock(mutex_);
+    const std::shared_ptr<Context> context = HandleTable<Context>::Find(handle);
+    if (!context || context->references_ == 0) {
+      return AclError(ACL_ERROR_RT_PARAM_INVALID, "the context is unknown, or has been torn down");
+    }
+    Bind(context);
+    return absl::OkStatus();
+  }
+
+  absl::Status Destroy(aclrtContext handle) {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<Context> context = HandleTable<Context>::Find(handle);
+    if (!context || context->is_default_) {
+      return AclError(ACL_ERROR_RT_CONTEXT_NULL,
+                      context ? "a default context ends by aclrtResetDevice"
+                              : "the context is unknown, or has been destroyed");
+    }
+    if (std::exchange(context->being_destroyed_, true)) {
+      return AclError(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR,
+                      "another thread is destroying the context");
+    }
+    lock.unlock();
+    Drain(StreamsOf(*context), kNever);
+    lock.lock();
+    HandleTable<Context>::Remove(handle);
+    if (ThreadBinding& binding = ThisThreadsBinding(); binding.context == context) binding = {};
+    TearDown(*context, lock);
+    return absl::OkStatus();
+  }
+
+  void Pin(Context& context) {
+    const std::lock_guard lock(mutex_);
+    ++context.pins_;
+  }
+
+  void Unpin(Context& context) {
+    std::unique_lock lock(mutex_);
+    if (--context.pins_ == 0 && context.references_ == 0) TearDown(context, lock);
+  }
+
+  absl::StatusOr<aclrtStream> NewStream(bool polled) {
+    const std::lock_guard lock(mutex_);
+    return AddStream(polled);
+  }
+
+  absl::StatusOr<aclrtStream> DefaultStream(Context& context) {
+    if (aclrtStream handle = context.default_stream_.load()) return handle;
+    const std::lock_guard lock(mutex_);
+    if (context.default_stream_ == nullptr) {
+      HCCLX_ASSIGN_OR_RETURN(context.default_stream_, AddStream(/*polled=*/false));
+    }
+    return context.default_stream_.load();
+  }
+
+  absl::Status set_default_device(std::optional<int32_t> device) {
+    const std::lock_guard lock(mutex_);
+    if (device) HCCLX_RETURN_IF_ERROR(CheckId(*device));
+    default_device_ = device;
+    return absl::OkStatus();
+  }
+
+  std::optional<int32_t> default_device() {
+    const std::lock_guard lock(mutex_);
+    return default_device_;
+  }
+
+ private:
+  absl::Status ReadVisible() {
+    if (in_use_) return absl::OkStatus();
+    WarnOfUnknownVariables();
+    WarnOfBadLogLevel();
+    HCCLX_ASSIGN_OR_RETURN(const config::DeviceSettings settings, config::ReadDeviceSettings());
+    HCCLX_ASSIGN_OR_RETURN(visible_, VisibleDevices(settings));
+    HCCLX_ASSIGN_OR_RETURN(gpus_, settings.cuda ? device::GpuCount() : 0);
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckId(int32_t device) {
+    HCCLX_RETURN_IF_ERROR(ReadVisible());
+    if (device >= 0 && static_cast<size_t>(device) < visible_.size()) return absl::OkStatus();
+    return AclError(ACL_ERROR_RT_INVALID_DEVICEID, "there is no device ", device,
+                    ": ids run from 0 to ", visible_.size() - 1,
+                    "; see HCCLX_DEVICE_COUNT and ASCEND_RT_VISIBLE_DEVICES");
+  }
+
+  absl::StatusOr<std::shared_ptr<Context>> NewContext(int32_t device, bool is_default) {
+    if (!in_use_) {
+      HCCLX_ASSIGN_OR_RETURN(const fault::OomSettings oom, fault::ReadOomSettings());
+      fault::ArmOomInjection(oom);
+      in_use_ = true;
+    }
+    // A bad variable is named when a communicator is made.
+    HCCLX_ASSIGN_OR_RETURN(
+        device::Device* const backend,
+        gpus_ == 0
+            ? &device::HostDevice()
+            : device::OpenGpu(visible_[device] % gpus_,
+                              config::ReadSettings().value_or(config::Settings()).exec_timeout));
+    auto context = std::make_shared<Context>(device, visible_[device], *backend, is_default);
+    context->handle_ = HandleTable<Context>::Add(context);
+    return context;
+  }
+
+  // Under the lock, so that a teardown cannot miss the stream.
+  static absl::StatusOr<aclrtStream> AddStream(bool polled) {
+    const ThreadBinding& binding = ThisThreadsBinding();
+    if (!binding.live()) return NoContext();
+    return HandleTable<DeviceStream>::Add(std::make_shared<DeviceStream>(binding.context, polled));
+  }
+
+  // Releases the lock.
+  static void TearDown(Context& context, std::unique_lock<std::mutex>& lock) {
+    context.references_ = 0;
+    ++context.teardowns_;
+    const Streams streams = StreamsOf(context);
+    const bool pinned = context.pins_ > 0;
+    if (!pinned) {
+      context.default_stream_ = nullptr;
+      for (const auto& [handle, stream] : streams) HandleTable<DeviceStream>::Remove(handle);
+    }
+    lock.unlock();
+    for (const auto& [handle, stream] : streams) {
+      if (pinned) {
+        stream->Drop();
+      } else {
+        Close(*stream);
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  bool in_use_ = false;  // Once a context has existed, the environment is not read again.
+  std::vector<int32_t> visible_;
+  int gpus_ = 0;  // Zero for host devices.
+  std::map<int32_t, std::shared_ptr<Context>> defaults_;
+  std::optional<int32_t> default_device_;
+};
+
+DeviceStream::DeviceStream(std::shared_ptr<Context> context, bool polled)
+    : device::Stream(
+          context->backend(), [this](const absl::Status& error) { OnFailure(error); }, polled),
+      context_(std::move(context)) {}
+
+absl::Status DeviceStream::SetFailureMode(uint64_t mode) {
+  if (mode != ACL_CONTINUE_ON_FAILURE && mode != ACL_STOP_ON_FAILURE) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID, "failure mode ", mode, " is neither 0 nor 1");
+  }
+  uint64_t previous = kModeUnset;
+  if (failure_mode_.compare_exchange_strong(previous, mode) || previous == mode)
+    return absl::OkStatus();
+  return AclError(ACL_ERROR_RT_PARAM_INVALID, "the stream's failure mode is already ", previous,
+                  " and cannot be changed");
+}
+
+void DeviceStream::OnFailure(const absl::Status& error) const {
+  const Streams streams = StreamsOf(*context_);
+  const auto stops = [](const auto& entry) {
+    return entry.second->failure_mode_ == ACL_STOP_ON_FAILURE;
+  };
+  if (std::none_of(streams.begin(), streams.end(), stops)) return;
+  for (const auto& [handle, stream] : streams) stream->Stop(error);
+}
+
+ContextPin::ContextPin(std::shared_ptr<Context> context) : context_(std::move(context)) {
+  Devices::Get().Pin(*context_);
+}
+
+ContextPin::~ContextPin() {
+  if (generation_ == ForkGeneration()) Devices::Get().Unpin(*context_);
+}
+
+bool DevicesAreGpus() { return Devices::Get().on_gpus(); }
+
+absl::StatusOr<uint32_t> DeviceCount() { return Devices::Get().Count(); }
+
+absl::Status SetDevice(int32_t device) { return Devices::Get().Set(device); }
+
+absl::Status ResetDevice(int32_t device, bool force) { return Devices::Get().Reset(device, force); }
+
+absl::StatusOr<int32_t> CurrentDevice() {
+  const ThreadBinding& binding = ThisThreadsBinding();
+  if (binding.live()) return binding.context->device();
+  if (const auto device = Devices::Get().default_device()) return *device;
+  return NoContext();
+}
+
+absl::Status SetDefaultDevice(std::optional<int32_t> device) {
+  return Devices::Get().set_default_device(device);
+}
+
+absl::Status BindDefaultDevice() {
+  const auto device = Devices::Get().default_device();
+  return device ? SetDevice(*device) : NoContext();
+}
+
+absl::StatusOr<std::shared_ptr<Context>> CurrentContext() {
+  HCCLX_RETURN_IF_ERROR(RequireContext());
+  return ThisThreadsBinding().context;
+}
+
+absl::StatusOr<aclrtContext> CreateContext(int32_t device) { return Devices::Get().Create(device); }
+
+absl::Status SetCurrentContext(aclrtContext handle) { return Devices::Get().Adopt(handle); }
+
+absl::Status DestroyContext(aclrtContext handle) { return Devices::Get().Destroy(handle); }
+
+absl::StatusOr<aclrtStream> CreateStream(bool polled) {
+  HCCLX_RETURN_IF_ERROR(RequireContext());
+  return Devices::Get().NewStream(polled);
+}
+
+absl::Status DestroyStream(aclrtStream handle, bool force) {
+  HCCLX_ASSIGN_OR_RETURN(DeviceStream* const stream, ResolveOwnStream(handle));
+  if (!force) stream->WaitFor(stream->enqueued(), kNever);
+  const std::shared_ptr<DeviceStream> removed = HandleTable<DeviceStream>::Remove(handle);
+  if (!removed) return UnknownStream();
+  Close(*removed);
+  return absl::OkStatus();
+}
+
+absl::Status SynchronizeDevice(Deadline deadline) {
+  HCCLX_ASSIGN_OR_RETURN(const auto context, CurrentContext());
+  Streams streams = HandleTable<DeviceStream>::All();
+  std::erase_if(streams, [&](const auto& entry) {
+    return entry.second->context().device() != context->device();
+  });
+  if (!Drain(streams, deadline)) {
+    return AclError(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, "device ", context->device(),
+                    " still had queued work at the timeout");
+  }
+  absl::Status first;
+  for (const auto& [handle, stream] : streams) first.Update(stream->TakeError());
+  return first;
+}
+
+absl::StatusOr<DeviceStream*> ResolveStream(aclrtStream handle) {
+  HCCLX_RETURN_IF_ERROR(RequireContext());
+  if (handle == nullptr) {
+    HCCLX_ASSIGN_OR_RETURN(handle, Devices::Get().DefaultStream(*ThisThreadsBinding().context));
+  }
+  DeviceStream* stream = HandleTable<DeviceStream>::Peek(handle);
+  if (stream == nullptr) return UnknownStream();
+  return stream;
+}
+
+absl::StatusOr<DeviceStream*> ResolveOwnStream(aclrtStream handle) {
+  HCCLX_ASSIGN_OR_RETURN(DeviceStream* const stream, ResolveStream(handle));
+  if (&stream->context() == ThisThreadsBinding().context.get()) return stream;
+  return AclError(ACL_ERROR_RT_STREAM_CONTEXT, "the stream belongs to a context on device ",
+                  stream->context().device(), " that is not this thread's current one");
+}
+
+}  // namespace hcclx::context

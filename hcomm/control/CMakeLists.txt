@@ -1,0 +1,4 @@
+hcclx_library(hcclx_control
+  SOURCES comm_registry.cc control_connections.cc control_service.cc heartbeat_ring.cc
+    host_barrier.cc shrinker.cc stall_prober.cc
+  LIBRARIES hcclx_health)

@@ -1,0 +1,98 @@
+// A rank's control connections, which are made when first needed, and its list of lost ranks. Used
+// on the service thread alone. Ranks are job ranks.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "hcomm/bootstrap/peer_table.h"
+#include "hcomm/health/health.pb.h"
+#include "transport/net/framed_connection.h"
+
+namespace hcclx::control {
+
+class ControlConnections {
+ public:
+  using Replies = std::map<uint32_t, wire::Reply>;
+
+  struct Handlers {
+    std::function<void(uint32_t from, const wire::ControlMessage&)> on_message;
+    // The rank's end has closed, or nobody listens there.
+    std::function<void(const wire::PeerExit&)> on_exit;
+    // This rank has no descriptor for a connection that the job needs.
+    std::function<void(const absl::Status&)> on_exhausted;
+  };
+
+  ControlConnections(transport::Reactor& reactor, const bootstrap::PeerTable& peer_table,
+                     Handlers handlers)
+      : reactor_(reactor), peer_table_(peer_table), handlers_(std::move(handlers)) {}
+
+  void Adopt(uint32_t rank, Fd socket);
+
+  // The oldest connection, which keeps messages in order; a new one if there is none.
+  transport::FramedConnection& Connect(uint32_t rank);
+
+  // Sends nothing to a lost rank. A message to this rank itself arrives later, like any other.
+  void Send(uint32_t rank, const wire::ControlMessage& message);
+  // Likewise, and the rank counts as overdue until it says anything.
+  void Ping(uint32_t rank);
+  // Calls `done` later, when each rank has answered or cannot, or when the time is up.
+  void Ask(std::span<const uint32_t> ranks, wire::Query query, Duration timeout,
+           std::function<void(const Replies&)> done);
+
+  // Adds the time since the last count, up to `most`, to the silence of each overdue rank, and
+  // returns their totals.
+  std::map<uint32_t, Duration> CountSilence(Duration most);
+
+  // False if it is no news.
+  bool RecordExit(const wire::PeerExit& peer_exit);
+  const std::map<uint32_t, wire::PeerExit>& peer_exits() const { return peer_exits_; }
+  const wire::PeerExit* ExitOf(uint32_t rank) const;
+  bool lost(uint32_t rank) const { return peer_exits_.contains(rank); }
+
+  // Sends the message on every connection, so that none closes unexplained.
+  void SendEverywhere(const wire::ControlMessage& message);
+  bool flushed() const;
+  // From now on nothing is sent, and nothing that arrives is noticed.
+  void Mute() { muted_ = true; }
+
+ private:
+  struct Connection {
+    std::shared_ptr<transport::FramedConnection> framed;
+    bool heard;           // The rank knows of this connection, and would have said goodbye on it.
+    bool needed = false;  // By more than `hcclx status`, which must never fail a job.
+  };
+  struct PendingQuery {
+    std::set<uint32_t> pending;
+    Replies replies;
+    std::function<void(const Replies&)> done;
+  };
+  struct Silence {
+    Duration total{};
+    Clock::time_point counted_to = Clock::now();
+  };
+  using Connections = std::multimap<uint32_t, Connection>;
+
+  transport::FramedConnection::Handlers HandlersFor(uint32_t rank);
+  Connections::iterator Find(uint32_t rank, const transport::FramedConnection& framed);
+  void Deliver(uint32_t from, const wire::ControlMessage& message);
+  void Closed(uint32_t rank, const transport::FramedConnection& framed, const absl::Status& why);
+  void StopAwaiting(uint32_t rank);
+  void Finish(uint64_t pending_query);
+
+  transport::Reactor& reactor_;
+  const bootstrap::PeerTable& peer_table_;
+  const Handlers handlers_;
+  Connections connections_;  // Two for one rank if both dialled at once.
+  std::map<uint32_t, Silence> overdue_;
+  std::map<uint32_t, wire::PeerExit> peer_exits_;
+  std::map<uint64_t, PendingQuery> queries_;
+  uint64_t last_query_ = 0;
+  bool muted_ = false;
+};
+
+}  // namespace hcclx::control

@@ -1,0 +1,307 @@
+#include "hcomm/control/control_service.h"
+
+#include <numeric>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "hcomm/health/process_registry.h"
+
+namespace hcclx::control {
+namespace {
+
+using std::chrono_literals::operator""ms;
+
+constexpr Duration kFlushWithin = 500ms;
+constexpr Duration kStatusWithin = 1000ms;
+constexpr Duration kLongestExit = std::chrono::seconds(3);
+
+struct LiveServices {
+  std::mutex mutex;
+  std::vector<ControlService*> services;
+};
+
+// Unlike an atexit handler, this runs after the program's static destructors, which may still make
+// calls.
+[[gnu::destructor]] void SayGoodbyeAtExit() {
+  LiveServices& live = ProcessWide<LiveServices>();
+  const std::lock_guard lock(live.mutex);
+  std::vector<std::future<void>> goodbyes;
+  goodbyes.reserve(live.services.size());
+  for (ControlService* service : live.services)
+    goodbyes.push_back(service->Leave(/*exiting=*/true));
+  const Deadline deadline = After(kLongestExit);
+  for (const std::future<void>& goodbye : goodbyes) goodbye.wait_until(deadline);
+}
+
+void SayGoodbyeAndDelete(ControlService* service) {
+  // The parent's LiveServices, which the child never uses or frees, still points to it.
+  if (service->inherited()) return;
+  const std::unique_ptr<ControlService> owned(service);
+  service->Leave(/*exiting=*/false).wait();
+  LiveServices& live = ProcessWide<LiveServices>();
+  const std::lock_guard lock(live.mutex);
+  std::erase(live.services, service);
+}
+
+// Runs `start` on the service thread, and waits until the function that it is given is called.
+template <typename Result, typename Start>
+Result Await(transport::Reactor& reactor, const Start& start) {
+  const auto promise = std::make_shared<std::promise<Result>>();
+  std::future<Result> result = promise->get_future();
+  reactor.Post([promise, start] {
+    start([promise](Result value) { promise->set_value(std::move(value)); });
+  });
+  return result.get();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<ControlService>> ControlService::Start(
+    bootstrap::BootstrapResult bootstrap, const config::Settings& settings) {
+  HCCLX_ASSIGN_OR_RETURN(const std::vector<fault::Fault> faults, fault::ReadFaults());
+  std::shared_ptr<ControlService> service(
+      new ControlService(std::move(bootstrap), settings, faults), SayGoodbyeAndDelete);
+  LiveServices& live = ProcessWide<LiveServices>();
+  const std::lock_guard lock(live.mutex);
+  live.services.push_back(service.get());
+  return service;
+}
+
+ControlService::ControlService(bootstrap::BootstrapResult bootstrap,
+                               const config::Settings& settings,
+                               const std::vector<fault::Fault>& faults)
+    : peer_table_(std::move(bootstrap.peer_table)),
+      heartbeat_timeout_(settings.heartbeat_timeout),
+      fault_injector_(faults, peer_table_.rank,
+                      [this] { reactor_.Post([this] { connections_.Mute(); }); }),
+      link_connector_(reactor_, peer_table_.self().endpoint, peer_table_.secret,
+                      std::bind_front(&ControlService::Fail, this)),
+      registry_(peer_table_.self().device),
+      connections_(
+          reactor_, peer_table_,
+          {.on_message = [this](uint32_t from,
+                                const wire::ControlMessage& message) { Dispatch(from, message); },
+           .on_exit = [this](const wire::PeerExit& peer_exit) { ring_.Publish(peer_exit); },
+           .on_exhausted = std::bind_front(&ControlService::FailAll, this)}),
+      ring_(reactor_, peer_table_, connections_, registry_, heartbeat_timeout_),
+      prober_(reactor_, peer_table_, connections_, registry_, ring_),
+      barriers_(reactor_, connections_, ring_),
+      shrinker_(reactor_, peer_table_, connections_, registry_, ring_) {
+  acceptor_.emplace(reactor_, transport::AccessPolicy{peer_table_.secret, settings.whitelist},
+                    std::bind_front(&ControlService::Admit, this),
+                    std::bind_front(&ControlService::FailAll, this));
+  for (Fd* listener :
+       {&bootstrap.local_listener, &bootstrap.network_listener, &bootstrap.rank_lock}) {
+    if (*listener) acceptor_->Serve(std::move(*listener));
+  }
+  ring_.Start([this](const std::shared_ptr<health::CommHealth>& health) {
+    prober_.CompareLastCalls(health, [] {});
+  });
+  try {
+    thread_ = StartThread("hcclx-health", [this] { reactor_.Run(); });
+  } catch (const std::system_error& error) {
+    // The others have their peer table, and would take this rank for dead.
+    FailAll(Error(HCCL_E_SYSCALL, error.what()));
+    SayGoodbye(/*exiting=*/false, [this] { reactor_.Stop(); });
+    reactor_.Run();
+    throw;
+  }
+}
+
+ControlService::~ControlService() {
+  reactor_.Stop();
+  thread_.join();
+}
+
+std::shared_ptr<health::CommHealth> ControlService::Open(health::Membership membership,
+                                                         Duration exec_timeout) {
+  const auto announce = [this](const wire::CommFailure& failure) {
+    reactor_.Post([this, failure] { ring_.Publish(failure); });
+  };
+  const auto probe = [this] { reactor_.Post([this] { prober_.Wake(); }); };
+  auto health = std::make_shared<health::CommHealth>(
+      health::CommHealth::Service{peer_table_, heartbeat_timeout_, fault_injector_, announce,
+                                  probe},
+      std::move(membership), exec_timeout);
+  ProcessWide<health::ProcessRegistry>().Add(*health);
+  reactor_.Post([this, health] {
+    registry_.Add(health);
+    ring_.ReplayFailures(*health);
+  });
+  return health;
+}
+
+void ControlService::Close(health::CommHealth& health) {
+  if (!health.Close()) return;
+  ProcessWide<health::ProcessRegistry>().Remove(health);
+  reactor_.Post([this, id = health.membership.id] {
+    registry_.Retire(id);
+    link_connector_.Forget(id);
+  });
+}
+
+absl::Status ControlService::HostBarrier(const std::shared_ptr<health::CommHealth>& health,
+                                         Duration timeout) {
+  HCCLX_RETURN_IF_ERROR(health->error());
+  return Await<absl::Status>(reactor_, [=, this](HostBarriers::Done done) {
+    barriers_.Enter(health, timeout, std::move(done));
+  });
+}
+
+absl::StatusOr<health::Membership> ControlService::Shrink(
+    const std::shared_ptr<health::CommHealth>& health, Duration timeout) {
+  health->Fail(Error(HCCL_E_REMOTE, "HcclxCommShrink was called"));
+  return Await<absl::StatusOr<health::Membership>>(reactor_, [=, this](Shrinker::Done done) {
+    shrinker_.Begin(health, timeout, std::move(done));
+  });
+}
+
+absl::Status ControlService::CompareLastCalls(const std::shared_ptr<health::CommHealth>& health) {
+  return Await<absl::Status>(reactor_, [=, this](const std::function<void(absl::Status)>& done) {
+    prober_.CompareLastCalls(health, [health, done] { done(health->MismatchError()); });
+  });
+}
+
+std::future<void> ControlService::Leave(bool exiting) {
+  const auto done = std::make_shared<std::promise<void>>();
+  std::future<void> left = done->get_future();
+  reactor_.Post([this, exiting, done] {
+    // A program that exits without destroying has its last calls compared now.
+    const auto pending = std::make_shared<size_t>(registry_.open().size() + 1);
+    const auto next = [=, this] {
+      if (--*pending == 0) SayGoodbye(exiting, [done] { done->set_value(); });
+    };
+    for (const auto& [id, health] : registry_.open()) prober_.CompareLastCalls(health, next);
+    next();
+  });
+  return left;
+}
+
+void ControlService::SayGoodbye(bool exiting, transport::Reactor::Action done) {
+  acceptor_.reset();
+  ring_.SayGoodbye(exiting);
+  connections_.Mute();
+  // A new connection takes two round trips.
+  AwaitFlush(After(kFlushWithin + 2 * peer_table_.round_trip), std::move(done));
+}
+
+void ControlService::AwaitFlush(Deadline deadline, transport::Reactor::Action done) {
+  if (connections_.flushed() || Clock::now() > deadline) return done();
+  reactor_.After(1ms, [this, deadline, done = std::move(done)] { AwaitFlush(deadline, done); });
+}
+
+void ControlService::Fail(uint64_t communicator, const absl::Status& cause) {
+  const bootstrap::Member& self = peer_table_.self();
+  wire::CommFailure failure;
+  failure.set_communicator(communicator);
+  failure.set_code(HcclCodeOf(cause));
+  failure.set_text(absl::StrCat(bootstrap::DescribeRank(peer_table_.rank, self.host_name, self.pid),
+                                " ", cause.message()));
+  ring_.Publish(failure);
+  if (communicator != peer_table_.job || job_failure_) return;
+  job_failure_ = failure;
+  Log(LogLevel::kError, failure.text());
+}
+
+void ControlService::FailAll(const absl::Status& cause) {
+  Fail(peer_table_.job, cause);
+  for (const auto& [id, health] : registry_.open()) Fail(id, cause);
+}
+
+// Two processes with one rank belong to two jobs, and neither can tell whose the other ranks are.
+void ControlService::RefuseDuplicate(transport::FramedConnection& client, const std::string& who) {
+  const std::string cause =
+      absl::StrCat("has a duplicate, ", Printable(who), ", so two jobs may have mixed; give each ",
+                   "process a rank of its own, and each job its own HCCLX_JOB_TOKEN");
+  FailAll(Error(HCCL_E_PARA, cause));
+  client.Send(absl::StrCat(bootstrap::DescribeRank(peer_table_.rank, peer_table_.self().host_name,
+                                                   peer_table_.self().pid),
+                           " ", cause));
+}
+
+void ControlService::Admit(const transport::Hello& hello, Fd socket) {
+  if (hello.purpose == transport::Hello::kStatus || hello.purpose == transport::Hello::kDuplicate) {
+    const auto serve = hello.purpose == transport::Hello::kStatus
+                           ? &ControlService::ServeStatus
+                           : &ControlService::RefuseDuplicate;
+    local_clients_.push_back(transport::FramedConnection::Adopt(
+        reactor_, std::move(socket),
+        {.on_frame = std::bind_front(serve, this),
+         .on_close = [this](transport::FramedConnection& client, const absl::Status& /*why*/) {
+           local_clients_.remove(client.shared_from_this());
+         }}));
+  } else if (hello.from >= peer_table_.members.size()) {
+    return;
+  } else if (hello.purpose == transport::Hello::kControl) {
+    connections_.Adopt(hello.from, std::move(socket));
+    // A rank without descriptors may have had no connection to send that on.
+    if (!job_failure_) return;
+    wire::ControlMessage message;
+    *message.mutable_failure() = *job_failure_;
+    connections_.Send(hello.from, message);
+  } else if (hello.purpose < transport::Hello::kControl) {
+    const health::CommHealth* health = registry_.Find(hello.communicator);
+    if (health == nullptr || !health->closed()) {
+      link_connector_.Accept(hello, peer_table_.members[hello.from].endpoint, std::move(socket));
+    }
+  }
+}
+
+void ControlService::Dispatch(uint32_t from, const wire::ControlMessage& message) {
+  switch (message.kind_case()) {
+    case wire::ControlMessage::kQuery: {
+      const wire::Query& query = message.query();
+      wire::ControlMessage reply;
+      if (query.has_ballot()) {
+        *reply.mutable_reply()->mutable_vote() = shrinker_.Vote(from, query.ballot());
+      } else {
+        *reply.mutable_reply() = registry_.Reply(query);
+        if (query.link_is_full()) prober_.Drain(query.communicator(), query.from_rank());
+      }
+      reply.mutable_reply()->set_id(query.id());
+      return connections_.Send(from, reply);
+    }
+    case wire::ControlMessage::kPeerExit:
+      return ring_.Publish(message.peer_exit());
+    case wire::ControlMessage::kFailure:
+      return ring_.Publish(message.failure());
+    case wire::ControlMessage::kMismatchReport:
+      return prober_.OnMessage(message.mismatch_report());
+    case wire::ControlMessage::kBarrier:
+      return barriers_.OnMessage(from, message.barrier());
+    case wire::ControlMessage::kDecision:
+      return shrinker_.Decide(message.decision());
+    default:
+      return;
+  }
+}
+
+void ControlService::ServeStatus(transport::FramedConnection& client, const std::string& frame) {
+  wire::StatusRequest request;
+  if (!request.ParseFromString(frame)) return;
+  std::vector<uint32_t> ranks(request.survey() ? peer_table_.members.size() : 0);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  wire::Query query;
+  query.set_everything(true);
+  query.set_depth(request.depth());
+  connections_.Ask(
+      ranks, query, kStatusWithin,
+      [this, ranks, weak = client.weak_from_this()](const ControlConnections::Replies& replies) {
+        wire::JobStatus job;
+        job.set_job(peer_table_.job);
+        for (const uint32_t rank : ranks) {
+          wire::RankStatus& status = *job.add_ranks();
+          status.set_host(peer_table_.members[rank].host_name);
+          status.set_pid(peer_table_.members[rank].pid);
+          status.set_device(peer_table_.members[rank].device);
+          if (const wire::PeerExit* peer_exit = connections_.ExitOf(rank))
+            *status.mutable_peer_exit() = *peer_exit;
+          status.set_answered(replies.contains(rank));
+          if (status.answered()) *status.mutable_reports() = replies.at(rank).reports();
+        }
+        if (const auto framed = weak.lock()) framed->Send(job.SerializeAsString());
+      });
+}
+
+}  // namespace hcclx::control

@@ -1,0 +1,55 @@
+#include "hcomm/fault/oom_injection.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "base/lifetime.h"
+
+namespace hcclx::fault {
+namespace {
+
+struct Hook {
+  OomTrigger trigger;
+  std::map<int32_t, uint64_t> calls;  // By device.
+  bool file_fired = false;
+};
+
+struct Hooks {
+  std::mutex mutex;
+  std::array<Hook, 3> by_kind;  // In the order of OomHook.
+};
+
+}  // namespace
+
+void ArmOomInjection(const OomSettings& settings) {
+  Hooks& hooks = ProcessWide<Hooks>();
+  const std::lock_guard lock(hooks.mutex);
+  hooks.by_kind = {Hook{settings.op}, Hook{settings.allocator}, Hook{settings.hccl}};
+  internal::oom_armed = settings.op.armed() || settings.allocator.armed() || settings.hccl.armed();
+}
+
+absl::Status internal::CountTowardsOom(OomHook kind, int32_t device) {
+  Hooks& hooks = ProcessWide<Hooks>();
+  const std::lock_guard lock(hooks.mutex);
+  Hook& hook = hooks.by_kind[static_cast<size_t>(kind)];
+  const OomTrigger& trigger = hook.trigger;
+  const uint64_t call = ++hook.calls[device];
+  std::string cause;
+  if (trigger.count != 0 && call >= trigger.count) {
+    cause = absl::StrCat(trigger.count_variable, "=", trigger.count, " at call ", call);
+  } else if (!trigger.file.empty() && (trigger.repeat || !hook.file_fired) &&
+             access(trigger.file.c_str(), F_OK) == 0) {
+    hook.file_fired = true;
+    cause = absl::StrCat(trigger.file_variable, ", because ", trigger.file, " exists");
+  } else {
+    return absl::OkStatus();
+  }
+  if (kind == OomHook::kHccl) return Error(HCCL_E_OOM, "out of memory, injected by ", cause);
+  return AclError(ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory on device ", device,
+                  ", injected by ", cause);
+}
+
+}  // namespace hcclx::fault

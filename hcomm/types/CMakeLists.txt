@@ -1,0 +1,3 @@
+hcclx_library(hcclx_types
+  SOURCES call.cc data_type.cc
+  LIBRARIES hcclx_base)

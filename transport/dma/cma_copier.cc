@@ -1,0 +1,38 @@
+#include "transport/dma/cma_copier.h"
+
+#include <sys/uio.h>
+
+namespace hcclx::transport {
+namespace {
+
+// The pid of a peer that has died can pass to another process.
+constexpr Duration kTrustPidFor = std::chrono::milliseconds(1);
+
+}  // namespace
+
+bool CmaCopier::Read(uint64_t address, std::span<std::byte> into) {
+  return ConfirmPeer() && Move(address, into.data(), into.size());
+}
+
+bool CmaCopier::Move(uint64_t address, void* to, size_t bytes) {
+  const iovec here = {to, bytes};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const iovec there = {reinterpret_cast<void*>(address), bytes};
+  if (usable() && process_vm_readv(pid_, &here, 1, &there, 1, 0) != static_cast<ssize_t>(bytes))
+    GiveUp();
+  return usable();
+}
+
+bool CmaCopier::ConfirmPeer() {
+  const Clock::time_point now = Clock::now();
+  if (!usable() || now < confirm_at_) return usable();
+  confirm_at_ = now + kTrustPidFor;
+  PeerIdentity seen = {};
+  if (Move(identity_->address, &seen, sizeof(seen)) &&
+      (seen.process != identity_->process || seen.address != identity_->address)) {
+    GiveUp();
+  }
+  return usable();
+}
+
+}  // namespace hcclx::transport

@@ -1,0 +1,82 @@
+// How the two ends of a link name each other's own memory, and copy to and from it.
+//
+// A place is an offset in its owner's arena. Between threads it is an address. Memory outside the
+// arena is its address plus kPrivate, and only the kernel can read it for the peer.
+#pragma once
+
+#include <span>
+
+#include "device/memory/arena.h"
+#include "transport/dma/shm_link.h"
+
+namespace hcclx::transport {
+
+class PeerMemory {
+ public:
+  static constexpr uint64_t kNowhere = ~uint64_t{0};
+  static bool IsPrivate(uint64_t place) { return place >> 62 == 1; }
+
+  // The link must be open.
+  explicit PeerMemory(ShmLink& link)
+      : link_(link),
+        arena_(link.resources_.peer_arena.get()),
+        cma_(link.resources_.peer_pid, link.theirs_->identity) {
+    link.mine_->identity = {link.spec_.self.process,
+                            reinterpret_cast<uintptr_t>(&link.mine_->identity)};
+  }
+
+  bool is_thread() const { return arena_ == nullptr; }
+  void StopUsingCma() { cma_.GiveUp(); }
+
+  // These two name memory of this rank, or give kNowhere.
+  uint64_t ReadablePlaceOf(std::span<const std::byte> data, bool by_cma) const {
+    const auto address = reinterpret_cast<uintptr_t>(data.data());
+    if (is_thread()) return address;
+    by_cma = by_cma && cma_.usable() && address < kPrivate;
+    return device::ArenaOffsetOf(data.data(), data.size())
+        .value_or(by_cma ? kPrivate + address : kNowhere);
+  }
+  uint64_t WritablePlaceOf(std::span<const std::byte> part,
+                           std::span<const std::byte> output) const {
+    if (is_thread()) return reinterpret_cast<uintptr_t>(part.data());
+    return device::ArenaWritableOffsetOf(part, output).value_or(kNowhere);
+  }
+
+  // Null if the peer's memory cannot be mapped, which fails the link.
+  std::byte* AddressOf(uint64_t place, size_t bytes) {
+    if (is_thread())
+      return reinterpret_cast<std::byte*>(place);  // NOLINT(performance-no-int-to-ptr)
+    if (place + bytes > mapped_.size()) [[unlikely]] {
+      const auto prefix = arena_->Prefix(place + bytes);
+      if (!link_.Check(prefix.status())) return nullptr;
+      mapped_ = *prefix;
+    }
+    return mapped_.data() + place;
+  }
+
+  // False if the copy could not be made. That access was revoked, the caller learns later anyway.
+  bool Read(uint64_t place, std::span<std::byte> into, StorePolicy stores) {
+    if (into.empty() || !link_.BeginPeerAccess()) return true;
+    const std::byte* from = IsPrivate(place) ? nullptr : AddressOf(place, into.size());
+    Copy(into.data(), from, into.size(), stores);
+    const bool read = IsPrivate(place) ? cma_.Read(place - kPrivate, into) : from != nullptr;
+    return !link_.EndPeerAccess() || read;
+  }
+
+  bool Write(uint64_t place, std::span<const std::byte> data, StorePolicy stores) {
+    if (!link_.BeginPeerAccess()) return false;
+    std::byte* to = AddressOf(place, data.size());
+    if (to != nullptr) Copy(to, data.data(), data.size(), stores);
+    return link_.EndPeerAccess() && to != nullptr;
+  }
+
+ private:
+  static constexpr uint64_t kPrivate = uint64_t{1} << 62;
+
+  ShmLink& link_;
+  PeerArena* const arena_;
+  CmaCopier cma_;
+  std::span<std::byte> mapped_;
+};
+
+}  // namespace hcclx::transport

@@ -1,0 +1,185 @@
+// What the dma links share: a ring of message descriptors each way, in memory that both ranks map,
+// and the flags by which zero-copy access begins, ends and is revoked.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "transport/dma/cma_copier.h"
+#include "transport/dma/copy_request.h"
+#include "transport/dma/mapping.h"
+#include "transport/link.h"
+#include "transport/link_connector.h"
+
+namespace hcclx::transport {
+
+class ShmLink : public Link {
+ public:
+  bool Open() override {
+    if (mine_ != nullptr || failed()) return mine_ != nullptr;
+    absl::StatusOr<std::optional<LinkResources>> connected = connector_.Poll(spec_, shared_bytes_);
+    if (!Check(connected.status()) || !*connected) return false;
+    resources_ = **std::move(connected);
+    if (!Check(Populate(resources_.memory->data(), kControlBytes))) return false;
+    auto* sides = reinterpret_cast<ControlBlock*>(resources_.memory->data());
+    mine_ = &sides[side_];
+    theirs_ = &sides[1 - side_];
+    return true;
+  }
+
+  // With RevokePeerAccess, a Dekker pair: either this end sees the revocation, or the peer sees the
+  // access.
+  bool BeginPeerAccess() final {
+    mine_->accessing.store(true);
+    if (!theirs_->revoked.load()) return true;
+    mine_->accessing.store(false);
+    return false;
+  }
+
+  bool EndPeerAccess() final {
+    // The exchange keeps the reads of the peer's memory ahead of the look at the flag.
+    mine_->accessing.exchange(false);
+    return !theirs_->revoked.load();
+  }
+
+  uint64_t SendPosition() const final { return last_zero_copy_; }
+  bool Flush(uint64_t position) override { return Released(position); }
+  bool needs_polling() const final { return false; }
+
+  bool RevokePeerAccess() override {
+    if (mine_ == nullptr) return true;
+    mine_->revoked.store(true);
+    return !theirs_->accessing.load() || detached_;
+  }
+
+ protected:
+  // The mechanisms of the host's link.
+  friend class PeerMemory;
+  friend class StagingSlots;
+  friend class ZeroCopyTransfers;
+
+  static constexpr size_t kDescriptors = 16;
+  static constexpr size_t kInlineBytes = 96;
+  static constexpr size_t kPage = 4096;
+
+  enum class Payload : uint8_t { kInline, kStaged, kLent, kReplied, kInYourSlot };
+
+  // One message. A payload of up to 32 bytes shares the cache line of the flag and the signature.
+  struct alignas(128) Descriptor {
+    std::atomic<uint8_t> number;  // The flag: this message's, counted from 1.
+    uint8_t released;             // The sender's count for the other direction, to spare it a read.
+    Payload payload;
+    uint8_t slot;
+    uint32_t bytes;
+    Signature signature;
+    union {
+      std::array<std::byte, kInlineBytes> data;
+      struct {
+        uint64_t data;
+        uint64_t reply;
+        Copier copier;
+        StorePolicy stores;
+      } places;
+    };
+  };
+  static_assert(sizeof(Descriptor) == 128 && offsetof(Descriptor, data) == 32);
+
+  // What one end writes. Each flag has cache lines of its own, because their readers differ.
+  struct ControlBlock {
+    std::array<Descriptor, kDescriptors> descriptors;
+    alignas(128) std::atomic<uint64_t> released;
+    // How often this end has replied in each of the other's slots.
+    std::array<std::atomic<uint32_t>, kSlotDepth> replies;
+    // `released`, in steps of half the ring. A sender that waits for a descriptor polls this, and
+    // so does not take a cache line from the receiver at every message.
+    alignas(128) std::atomic<uint64_t> roughly_released;
+    alignas(128) std::atomic<bool> revoked;
+    alignas(128) std::atomic<bool> accessing;
+    alignas(128) mutable CopyRequest copy_request;  // The other end claims and finishes it.
+    PeerIdentity identity;
+  };
+
+  static constexpr size_t kControlBytes = (2 * sizeof(ControlBlock) + kPage - 1) / kPage * kPage;
+
+  // The shared memory goes on for `extra_bytes` after kControlBytes.
+  ShmLink(LinkConnector& connector, const LinkSpec& spec, size_t extra_bytes)
+      : spec_(spec),
+        side_(spec.self.rank < spec.peer.rank ? 0 : 1),
+        connector_(connector),
+        shared_bytes_(kControlBytes + extra_bytes) {}
+
+  // Whether the peer has released the messages up to `number`, which may have wrapped below zero.
+  bool Released(uint64_t number) {
+    if (KnownReleased(number)) return true;
+    known_released_ = theirs_->released.load(std::memory_order_acquire);
+    return known_released_ >= number;
+  }
+
+  bool KnownReleased(uint64_t number) const {
+    return static_cast<int64_t>(known_released_ - number) >= 0;
+  }
+
+  bool NextDescriptorIsFree() {
+    if (KnownReleased(sent_ + 1 - kDescriptors)) return true;
+    known_released_ =
+        std::max(known_released_, theirs_->roughly_released.load(std::memory_order_acquire));
+    return KnownReleased(sent_ + 1 - kDescriptors);
+  }
+  Descriptor& next_cell() const { return mine_->descriptors[sent_ % kDescriptors]; }
+  const Descriptor& oldest_cell() const { return theirs_->descriptors[received_ % kDescriptors]; }
+
+  void PublishDescriptor(Descriptor& descriptor, const Signature& signature, size_t bytes,
+                         Payload payload) {
+    descriptor.released = static_cast<uint8_t>(received_);
+    descriptor.payload = payload;
+    descriptor.bytes = bytes;
+    descriptor.signature = signature;
+    descriptor.number.store(static_cast<uint8_t>(++sent_), std::memory_order_release);
+    Count(traffic_.payload_sent, bytes);
+    // The peer read the next descriptor a lap ago. Taking it back now spares the next message that
+    // wait.
+    if (KnownReleased(sent_ + 1 - kDescriptors)) PrefetchForWriting(&next_cell());
+  }
+
+  // The oldest descriptor, if the peer has published it.
+  const Descriptor* PeekDescriptor() {
+    const Descriptor& descriptor = oldest_cell();
+    if (descriptor.number.load(std::memory_order_acquire) != static_cast<uint8_t>(received_ + 1)) {
+      ack_floor_ = known_released_;
+      return nullptr;
+    }
+    // Eight bits name the count only if the message is not too old.
+    if (sent_ - ack_floor_ <= UINT8_MAX) {
+      ack_floor_ = sent_ - static_cast<uint8_t>(sent_ - descriptor.released);
+      known_released_ = std::max(known_released_, ack_floor_);
+    }
+    return &descriptor;
+  }
+
+  void ReleaseDescriptor() {
+    Count(traffic_.wire_received, sizeof(Descriptor) + message_.bytes);
+    mine_->released.store(++received_, std::memory_order_release);
+    if (received_ % (kDescriptors / 2) == 0)
+      mine_->roughly_released.store(received_, std::memory_order_release);
+  }
+
+  ControlBlock* mine_ = nullptr;
+  const ControlBlock* theirs_ = nullptr;
+  uint64_t sent_ = 0;
+  uint64_t last_zero_copy_ = 0;
+  bool detached_ = false;
+  Message message_;
+  const LinkSpec spec_;
+  const size_t side_;
+  LinkResources resources_;  // Its memory is zero-filled at first.
+
+ private:
+  LinkConnector& connector_;
+  const size_t shared_bytes_;
+  uint64_t known_released_ = 0;
+  uint64_t ack_floor_ = 0;  // The next message's `released` is at least this.
+  uint64_t received_ = 0;
+};
+
+}  // namespace hcclx::transport

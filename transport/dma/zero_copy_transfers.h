@@ -1,0 +1,145 @@
+// Moves a zero-copy payload into the receiver's memory when the receiver should not, or cannot,
+// simply read it in place. The receiver reads a part, by its mapping or by CMA, and may ask the
+// sender for the rest with a CopyRequest. If it can read nothing, the sender fills its inbox.
+#pragma once
+
+#include <unistd.h>
+
+#include "base/log.h"
+#include "transport/dma/peer_memory.h"
+#include "transport/dma/staging_slots.h"
+
+namespace hcclx::transport {
+
+class ZeroCopyTransfers {
+  using Descriptor = ShmLink::Descriptor;
+  using State = CopyRequest::State;
+
+ public:
+  ZeroCopyTransfers(ShmLink& link, StagingSlots& slots, PeerMemory& peer)
+      : link_(link), slots_(slots), peer_(peer) {}
+
+  // The sender's part: the next message offers `data`.
+  void Offer(const std::byte* data, Copier copier) {
+    offered_[link_.sent_ % ShmLink::kDescriptors] = data;
+    if (copier != Copier::kReceiver) serve_until_ = link_.sent_ + 1;
+  }
+
+  void ServeRequest() {
+    if (serve_until_ != 0) [[unlikely]]
+      ClaimAndCopy();
+  }
+
+  // The receiver's part: where the oldest message's payload can be read; null until it can. `to`,
+  // where it belongs, may be null.
+  const std::byte* Receive(const Descriptor& descriptor, std::byte* to) {
+    if (fetch_.to == nullptr) Start(descriptor, to);
+    if (link_.failed()) return nullptr;
+    if (fetch_.to == nullptr) return peer_.AddressOf(descriptor.places.data, descriptor.bytes);
+    return Finished(descriptor) ? fetch_.to : nullptr;
+  }
+
+  void Release() { fetch_.to = nullptr; }
+
+  // The program's memory that the sender may be writing.
+  std::span<std::byte> BeingWritten() const {
+    if (!fetch_.into_program || link_.mine_->copy_request.state() != State::kClaimed) return {};
+    return {fetch_.to + fetch_.begin, fetch_.to + fetch_.end};
+  }
+
+ private:
+  static constexpr uint64_t kInbox = PeerMemory::kNowhere - 1;  // As a request's place.
+
+  struct Fetch {
+    std::byte* to = nullptr;  // Null before it starts.
+    bool into_program = false;
+    uint32_t begin = 0;  // The sender has been asked for this part.
+    uint32_t end = 0;
+    bool unreadable = false;
+  };
+
+  [[gnu::noinline]] void ClaimAndCopy() {
+    CopyRequest& request = link_.theirs_->copy_request;
+    const CopyRequest::Range* range = link_.mine_->revoked.load() ? nullptr : request.Claim();
+    if (range == nullptr) {
+      if (link_.Released(serve_until_)) serve_until_ = 0;
+      return;
+    }
+    const std::span data(offered_[range->descriptor] + range->begin, range->end - range->begin);
+    if (range->place != kInbox) {
+      return request.Finish(peer_.Write(range->place, data,
+                                        link_.mine_->descriptors[range->descriptor].places.stores));
+    }
+    Log(LogLevel::kDebug, "rank ", link_.spec_.peer.rank,
+        " of the job cannot use process_vm_readv, so its link now stages ordinary memory");
+    peer_.StopUsingCma();
+    CopyToSlot(slots_.Peers(StagingSlots::kInbox), data.data(), data.size());
+    request.Finish(/*done=*/true);
+  }
+
+  // Does nothing if the caller can as well read the payload in place.
+  void Start(const Descriptor& descriptor, std::byte* to) {
+    // The sender writes whole pages only, which can be taken away from it.
+    const auto address = reinterpret_cast<uintptr_t>(to);
+    const uint64_t own_share = descriptor.places.copier == Copier::kBoth ? descriptor.bytes / 2 : 0;
+    const uint64_t begin = device::RoundUp(address + own_share, page_bytes_) - address;
+    const uint64_t end =
+        descriptor.bytes -
+        std::min<uint64_t>((address + descriptor.bytes) % page_bytes_, descriptor.bytes);
+    const bool asks = to != nullptr && descriptor.places.copier != Copier::kReceiver && begin < end;
+    const uint64_t place =
+        asks ? peer_.WritablePlaceOf({to + begin, to + end}, {to, descriptor.bytes})
+             : PeerMemory::kNowhere;
+    if (place == PeerMemory::kNowhere && !PeerMemory::IsPrivate(descriptor.places.data)) return;
+    fetch_ = {to != nullptr ? to : slots_.Backed(StagingSlots::kInbox, descriptor.bytes),
+              place != PeerMemory::kNowhere};
+    if (fetch_.to == nullptr) return;
+    if (fetch_.into_program) Request(descriptor, begin, end, place);
+    Read(descriptor, 0, fetch_.begin);
+    Read(descriptor, fetch_.end, descriptor.bytes);
+  }
+
+  void Read(const Descriptor& descriptor, size_t begin, size_t end) {
+    fetch_.unreadable |= !peer_.Read(descriptor.places.data + begin,
+                                     {fetch_.to + begin, end - begin}, descriptor.places.stores);
+  }
+
+  void Request(const Descriptor& descriptor, uint32_t begin, uint32_t end, uint64_t place) {
+    fetch_.begin = begin;
+    fetch_.end = end;
+    link_.mine_->copy_request.Post(
+        {static_cast<uint32_t>(&descriptor - link_.theirs_->descriptors.data()), begin, end,
+         place});
+  }
+
+  // True once the whole payload is at `fetch_.to`, or its sender has revoked it.
+  bool Finished(const Descriptor& descriptor) {
+    if (fetch_.begin < fetch_.end) {
+      ServeRequest();
+      CopyRequest& request = link_.mine_->copy_request;
+      // A sender that has not begun its half by now is busy with something else.
+      const bool optional = fetch_.into_program && descriptor.places.copier == Copier::kBoth;
+      if (optional || link_.theirs_->revoked.load()) request.WithdrawIfUnclaimed();
+      const State state = request.state();
+      if (state == State::kPosted || state == State::kClaimed) return false;
+      if (state == State::kUndone) Read(descriptor, fetch_.begin, fetch_.end);
+      fetch_.begin = fetch_.end;
+    }
+    if (!fetch_.unreadable) return true;
+    if (std::byte* inbox = slots_.Backed(StagingSlots::kInbox, descriptor.bytes); !link_.failed()) {
+      fetch_ = {inbox};
+      Request(descriptor, 0, descriptor.bytes, kInbox);
+    }
+    return false;
+  }
+
+  ShmLink& link_;
+  StagingSlots& slots_;
+  PeerMemory& peer_;
+  uint64_t serve_until_ = 0;  // The last message for which the peer may post a request, or zero.
+  std::array<const std::byte*, ShmLink::kDescriptors> offered_ = {};
+  Fetch fetch_;
+  const size_t page_bytes_ = getpagesize();
+};
+
+}  // namespace hcclx::transport
