@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/log.h"
 #include "device/memory/arena.h"
 #include "device/memory/host_memory.h"
 
@@ -17,7 +18,9 @@ class Host final : public Device {
       : Device({.is_host = true,
                 .inline_bytes = (16 << 10) + 1,
                 .zero_copy_bytes = 2 << 10,
-                .bytes_per_poll = 4 << 20}) {}
+                .bytes_per_poll = 4 << 20}) {
+    Log(LogLevel::kDebug, "the host reduces with its ", FastestKernels().name, " kernels");
+  }
 
   absl::Status Copy(void* to, const void* from, size_t bytes) override {
     std::memmove(to, from, bytes);

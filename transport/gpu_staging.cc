@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/log.h"
 #include "device/gpu.h"
 
 namespace hcclx::transport {
@@ -77,6 +78,8 @@ class StagedLink final : public Link {
 }  // namespace
 
 std::unique_ptr<Link> StageForGpu(std::unique_ptr<Link> link, const LinkSpec& spec) {
+  Log(LogLevel::kDebug, "the link to rank ", spec.peer.rank,
+      " of the job stages GPU memory in pinned host memory");
   return std::make_unique<StagedLink>(std::move(link), spec);
 }
 

@@ -11,6 +11,7 @@
 #include "base/backoff.h"
 #include "base/fd.h"
 #include "base/lifetime.h"
+#include "base/log.h"
 #include "device/cuda/driver.h"
 #include "device/cuda/kernel.h"
 #include "device/gpu.h"
@@ -287,6 +288,8 @@ class CudaGpu final : public Gpu {
 
   // Operands that kernels cannot reach each get a stand-in on the GPU.
   absl::Status StartStaged(Queue& queue, const Reduction& reduction) {
+    if (!logged_staging_.exchange(true))
+      Log(LogLevel::kDebug, "GPU ", ordinal_, " stages operands that its kernels cannot reach");
     const std::vector<const std::byte*> operands = queue.operands;
     std::vector<size_t> far;
     for (size_t index = 0; index < operands.size(); ++index) {
@@ -353,6 +356,8 @@ class CudaGpu final : public Gpu {
     if (unknown) {
       const CUresult result = driver_.cuCtxEnablePeerAccess(memory.context, 0);
       peer->second = result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+      if (!peer->second)
+        Log(LogLevel::kDebug, "GPU ", ordinal_, " has no peer access to GPU ", memory.ordinal);
     }
     return peer->second;
   }
@@ -368,6 +373,7 @@ class CudaGpu final : public Gpu {
   std::mutex mutex_;
   std::vector<std::unique_ptr<Queue>> queues_;
   std::vector<Queue*> idle_;
+  std::atomic<bool> logged_staging_ = false;
   std::map<CUcontext, bool> peers_;  // Whether our kernels reach its memory.
 };
 

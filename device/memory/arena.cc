@@ -16,6 +16,7 @@
 
 #include "base/fd.h"
 #include "base/lifetime.h"
+#include "base/log.h"
 #include "device/memory/allocations.h"
 #include "device/memory/free_space.h"
 #include "device/memory/host_memory.h"
@@ -220,11 +221,14 @@ class Arena {
   }
 
   // A collapse needs one page to be present, and fills in the rest.
-  bool TryHugePage(uint64_t offset) const {
+  bool TryHugePage(uint64_t offset) {
     if (Fallocate(0, {offset, offset + 1}) != 0) return false;
     std::byte* page = base_.load() + offset;
     *page = std::byte{0};
-    return madvise(page, kHugePageBytes, MADV_COLLAPSE) == 0;
+    if (madvise(page, kHugePageBytes, MADV_COLLAPSE) == 0) return true;
+    if (!logged_small_pages_.exchange(true))
+      Log(LogLevel::kDebug, "the kernel refused a huge page, so device memory uses small ones");
+    return false;
   }
 
   // Returns errno, or zero.
@@ -270,6 +274,7 @@ class Arena {
 
   std::atomic<uint64_t> unchecked_{0};
   std::atomic<bool> any_detached_{false};
+  std::atomic<bool> logged_small_pages_{false};
   mutable std::mutex mutex_;
   std::set<uint64_t> detached_;  // The offsets of pages.
   FreeSpace free_;

@@ -2,6 +2,8 @@
 
 #include <sys/uio.h>
 
+#include "base/log.h"
+
 namespace hcclx::transport {
 namespace {
 
@@ -9,6 +11,13 @@ namespace {
 constexpr Duration kTrustPidFor = std::chrono::milliseconds(1);
 
 }  // namespace
+
+void CmaCopier::GiveUp() {
+  if (!usable()) return;
+  Log(LogLevel::kDebug, "process_vm_readv failed on the link to pid ", pid_,
+      ", which now stages ordinary memory");
+  pid_ = 0;
+}
 
 bool CmaCopier::Read(uint64_t address, std::span<std::byte> into) {
   return ConfirmPeer() && Move(address, into.data(), into.size());

@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 
+#include "base/log.h"
 #include "transport/dma/gpu_dma_link.h"
 #include "transport/dma/zero_copy_transfers.h"
 

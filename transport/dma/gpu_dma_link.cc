@@ -1,7 +1,9 @@
 #include "transport/dma/gpu_dma_link.h"
 
 #include <cstring>
+#include <utility>
 
+#include "base/log.h"
 #include "device/memory/gpu_imports.h"
 #include "device/memory/gpu_memory.h"
 #include "transport/dma/shm_link.h"
@@ -26,6 +28,10 @@ class GpuDmaLink final : public ShmLink {
         places.reply = PlaceOf(zero_copy.reply, data.size());
       if (zero_copy.data) places.data = PlaceOf(data.data(), data.size());
       if (places.data.id == 0) {
+        if (zero_copy.data && !std::exchange(logged_staging_, true)) {
+          Log(LogLevel::kDebug, "rank ", spec_.peer.rank,
+              " of the job cannot map a send buffer, so the data is staged on the GPU");
+        }
         std::byte* slot = Reserve(data.size());
         if (slot == nullptr || !Check(gpu_.Copy(slot, data.data(), data.size()))) return false;
         places.data = TakeReservedSlot();
@@ -139,6 +145,7 @@ class GpuDmaLink final : public ShmLink {
   const uint64_t peer_process_;
   std::array<Slot, kSlotDepth> slots_;
   Slot* reserved_ = nullptr;
+  bool logged_staging_ = false;
   std::shared_ptr<device::GpuImports> imports_;
   // The current message's blocks stay open even if a peer that has given up frees them.
   std::shared_ptr<std::byte> open_data_, open_reply_;

@@ -5,7 +5,9 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
+#include "base/log.h"
 #include "device/memory/arena.h"
 #include "transport/dma/shm_link.h"
 
@@ -29,17 +31,22 @@ class PeerMemory {
   void StopUsingCma() { cma_.GiveUp(); }
 
   // These two name memory of this rank, or give kNowhere.
-  uint64_t ReadablePlaceOf(std::span<const std::byte> data, bool by_cma) const {
+  uint64_t ReadablePlaceOf(std::span<const std::byte> data, bool by_cma) {
     const auto address = reinterpret_cast<uintptr_t>(data.data());
     if (is_thread()) return address;
-    by_cma = by_cma && cma_.usable() && address < kPrivate;
-    return device::ArenaOffsetOf(data.data(), data.size())
-        .value_or(by_cma ? kPrivate + address : kNowhere);
+    if (const auto offset = device::ArenaOffsetOf(data.data(), data.size())) return *offset;
+    if (by_cma && cma_.usable() && address < kPrivate) {
+      LogOnce(logged_cma_, "cannot map a send buffer, so it reads it by process_vm_readv");
+      return kPrivate + address;
+    }
+    LogOnce(logged_staging_, "cannot map a send buffer, so the data is staged");
+    return kNowhere;
   }
-  uint64_t WritablePlaceOf(std::span<const std::byte> part,
-                           std::span<const std::byte> output) const {
+  uint64_t WritablePlaceOf(std::span<const std::byte> part, std::span<const std::byte> output) {
     if (is_thread()) return reinterpret_cast<uintptr_t>(part.data());
-    return device::ArenaWritableOffsetOf(part, output).value_or(kNowhere);
+    if (const auto offset = device::ArenaWritableOffsetOf(part, output)) return *offset;
+    LogOnce(logged_unwritable_, "cannot write to a receive buffer, so this rank copies into it");
+    return kNowhere;
   }
 
   // Null if the peer's memory cannot be mapped, which fails the link.
@@ -73,10 +80,18 @@ class PeerMemory {
  private:
   static constexpr uint64_t kPrivate = uint64_t{1} << 62;
 
+  void LogOnce(bool& logged, const char* fallback) const {
+    if (std::exchange(logged, true)) return;
+    Log(LogLevel::kDebug, "rank ", link_.spec_.peer.rank, " of the job ", fallback);
+  }
+
   ShmLink& link_;
   PeerArena* const arena_;
   CmaCopier cma_;
   std::span<std::byte> mapped_;
+  bool logged_cma_ = false;
+  bool logged_staging_ = false;
+  bool logged_unwritable_ = false;
 };
 
 }  // namespace hcclx::transport

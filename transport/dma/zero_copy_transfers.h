@@ -5,7 +5,6 @@
 
 #include <unistd.h>
 
-#include "base/log.h"
 #include "transport/dma/peer_memory.h"
 #include "transport/dma/staging_slots.h"
 
@@ -70,8 +69,6 @@ class ZeroCopyTransfers {
       return request.Finish(peer_.Write(range->place, data,
                                         link_.mine_->descriptors[range->descriptor].places.stores));
     }
-    Log(LogLevel::kDebug, "rank ", link_.spec_.peer.rank,
-        " of the job cannot use process_vm_readv, so its link now stages ordinary memory");
     peer_.StopUsingCma();
     CopyToSlot(slots_.Peers(StagingSlots::kInbox), data.data(), data.size());
     request.Finish(/*done=*/true);
