@@ -6,7 +6,7 @@
 
 namespace hcclx::test {
 
-inline bool OnCards() {
+inline bool OnGpus() {
   const char* device = std::getenv("HCCLX_DEVICE");
   return device != nullptr && std::string_view(device) == "cuda";
 }
@@ -14,4 +14,4 @@ inline bool OnCards() {
 }  // namespace hcclx::test
 
 #define HOST_DEVICES_ONLY(why) \
-  if (::hcclx::test::OnCards()) GTEST_SKIP() << "host devices only: " << (why)
+  if (::hcclx::test::OnGpus()) GTEST_SKIP() << "host devices only: " << (why)

@@ -75,7 +75,7 @@ void BecomeChild(const Job& job) {
   for (const auto& [name, value] : environment) setenv(name.c_str(), value.c_str(), 1);
 }
 
-void Play(const Job& job, Rank rank, const std::function<void(Rank&)>& body) {
+void RunRank(const Job& job, Rank rank, const std::function<void(Rank&)>& body) {
   SCOPED_TRACE("rank " + std::to_string(rank.id));
   const auto device = static_cast<int32_t>(rank.id);
   EXPECT_OK(aclrtSetDevice(device));
@@ -119,6 +119,16 @@ std::vector<uint64_t> Exchange(const Rank& rank, uint64_t value) {
 std::string RecentError() {
   const char* text = aclGetRecentErrMsg();
   return text == nullptr ? "" : text;
+}
+
+std::string TransportsUsed(HcclComm comm) {
+  std::string used;
+  for (const char* transport : {"dma", "tcp"}) {
+    uint64_t bytes = 0;
+    EXPECT_OK(HcclxCommGetBytesSent(comm, transport, &bytes));
+    if (bytes > 0) used.append(used.empty() ? "" : "+").append(transport);
+  }
+  return used;
 }
 
 testing::AssertionResult Refused(int result, int expected, const std::string& cause) {
@@ -178,7 +188,7 @@ void RunJob(const Job& job, const std::function<void(Rank&)>& body) {
     std::vector<std::thread> threads;
     threads.reserve(per_process);
     for (uint32_t id = first; id < first + per_process; ++id) {
-      threads.emplace_back([&, id] { Play(job, {id, job.size, table, shared_state}, body); });
+      threads.emplace_back([&, id] { RunRank(job, {id, job.size, table, shared_state}, body); });
     }
     for (std::thread& thread : threads) thread.join();
     std::exit(0);  // Not _exit: the sanitizers report on the way out.

@@ -21,13 +21,16 @@ std::string RecentError();
 // Succeeds if a call returned `expected` and left a message that contains `cause`.
 testing::AssertionResult Refused(int result, int expected, const std::string& cause = "");
 
+// Those that this rank has sent over: "", "dma", "tcp" or "dma+tcp".
+std::string TransportsUsed(HcclComm comm);
+
 enum class Ranks : bool { kThreads, kProcesses };
 
 struct Job {
   uint32_t size = 2;
   Ranks ranks = Ranks::kThreads;
   std::map<std::string, std::string> environment;
-  // One server meets by root info. Several, with ranks dealt round them, meet by a rank table.
+  // One server starts from root info. Several take ranks in turn, and start from a rank table.
   uint32_t servers = 1;
   bool connects = true;  // Otherwise Rank::comm is left null.
 };

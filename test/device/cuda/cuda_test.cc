@@ -34,13 +34,13 @@ bool Simulated() {
   return path != nullptr && std::strstr(path, "simulated-cuda") != nullptr;
 }
 
-Job CardJob(uint32_t size, Ranks ranks, std::map<std::string, std::string> environment = {}) {
+Job GpuJob(uint32_t size, Ranks ranks, std::map<std::string, std::string> environment = {}) {
   environment.insert({"HCCLX_DEVICE", "cuda"});
   return {size, ranks, std::move(environment)};
 }
 
 Job Alone(std::map<std::string, std::string> environment = {}) {
-  Job job = CardJob(1, kThreads, std::move(environment));
+  Job job = GpuJob(1, kThreads, std::move(environment));
   job.connects = false;
   return job;
 }
@@ -123,14 +123,14 @@ TEST(Kernels, GiveTheSameBitsAsTheHostAtAnyAlignment) {
 }
 
 TEST(Kernels, TakeMoreOperandsThanFitInTheirArguments) {
-  RunJob(CardJob(18, kThreads), [](Rank& rank) {
+  RunJob(GpuJob(18, kThreads), [](Rank& rank) {
     RunAndVerify(
         {{.count = 100'003, .type = HCCL_DATA_TYPE_INT16}, {.count = 50'001, .on_heap = kOddRanks}},
         rank);
   });
 }
 
-TEST(Devices, GoRoundTheCardsAndBindTheirContexts) {
+TEST(Devices, TakeTheGpusInTurnAndBindTheirContexts) {
   RunJob(Alone(), [](Rank& /*rank*/) {
     int gpus = 0;
     EXPECT_OK(CUDA(cuDeviceGetCount)(&gpus));
@@ -167,7 +167,7 @@ TEST(Devices, FinalizeBindsTheRecordedCudaContextAndGivesBackTheThreadsOwn) {
   });
 }
 
-TEST(Devices, HostRanksAndCardRanksDoNotMakeOneJob) {
+TEST(Devices, HostRanksAndGpuRanksDoNotMakeOneJob) {
   // The host rank is a thread of the first process, and the GPU rank a process that it forks.
   RunJob({.size = 1, .environment = {{"HCCLX_DEVICE", "host"}}, .connects = false}, [](Rank& rank) {
     const HcclRootInfo info = rank.ShareRootInfo();
@@ -214,7 +214,7 @@ TEST(Memory, CopiesAndFillsRunInStreamOrderAndMayOverlap) {
     EXPECT_EQ(std::memcmp(pinned, expected.data(), kSize), 0);
     EXPECT_OK(aclrtFreeHost(pinned));
     EXPECT_OK(aclrtFree(gpu_memory));
-    EXPECT_NE(aclrtFree(gpu_memory), ACL_SUCCESS);
+    EXPECT_EQ(aclrtFree(gpu_memory), ACL_ERROR_RT_PARAM_INVALID);
   });
 }
 
@@ -236,7 +236,7 @@ TEST(Memory, SmallAllocationsShareBlocksAndTooLargeOnesAreRefused) {
 // Its owner frees it at once and without telling the library, as PyTorch's allocator may.
 TEST(Memory, ForeignPointersWork) {
   for (const Ranks ranks : {kThreads, kProcesses}) {
-    RunJob(CardJob(3, ranks), [](Rank& rank) {
+    RunJob(GpuJob(3, ranks), [](Rank& rank) {
       constexpr HcclDataType kType = HCCL_DATA_TYPE_FP32;
       for (const size_t count : {5, 300'001, 700'001}) {
         std::vector<Bytes> inputs(rank.size);
@@ -257,7 +257,7 @@ TEST(Memory, ForeignPointersWork) {
 }
 
 TEST(Memory, WhatPeersHadOpenGoesBackToTheDriver) {
-  RunJob(CardJob(3, kProcesses), [](Rank& rank) {
+  RunJob(GpuJob(3, kProcesses), [](Rank& rank) {
     const auto settled = [&] {
       for (int round = 0; round < 2; ++round, rank.Barrier()) Available();
       return Available();
@@ -273,7 +273,7 @@ TEST(Memory, WhatPeersHadOpenGoesBackToTheDriver) {
 }
 
 TEST(Memory, ItDoesSoEvenIfThePeerNeverFreesAnything) {
-  RunJob(CardJob(2, kProcesses), [](Rank& rank) {
+  RunJob(GpuJob(2, kProcesses), [](Rank& rank) {
     constexpr size_t kSize = 16 * kMiB;
     std::byte* const kept = Allocate(kSize);
     const size_t before = Available();
@@ -288,17 +288,17 @@ TEST(Memory, ItDoesSoEvenIfThePeerNeverFreesAnything) {
   });
 }
 
-TEST(Faults, ALostRankIsNamedAndHoldsNeitherTheCardNorItsMemory) {
-  RunJob(CardJob(3, kProcesses), [](Rank& rank) {
+TEST(Faults, ALostRankIsNamedAndHoldsNeitherTheGpuNorItsMemory) {
+  RunJob(GpuJob(3, kProcesses), [](Rank& rank) {
     const size_t before = Available();
     {
-      Trial first({.count = kMiB}, rank.comm), second({.count = kMiB}, rank.comm);
+      CheckedCall first({.count = kMiB}, rank.comm), second({.count = kMiB}, rank.comm);
       EXPECT_OK(first.Enqueue(rank.stream));
       rank.Synchronize();
       rank.Barrier();
       if (rank.id == 1) _exit(0);
       if (second.Enqueue(rank.stream) == HCCL_SUCCESS) {
-        EXPECT_NE(aclrtSynchronizeStream(rank.stream), ACL_SUCCESS);
+        EXPECT_EQ(aclrtSynchronizeStream(rank.stream), ACL_ERROR_RT_INTERNAL_ERROR);
       }
       EXPECT_NE(RecentError().find("rank 1 ("), std::string::npos);
     }
@@ -316,12 +316,12 @@ TEST(Faults, ALostRankIsNamedAndHoldsNeitherTheCardNorItsMemory) {
 
 TEST(Faults, AnAbortEndsACallWhoseBuffersAreThenFreedBeforeThePeerComes) {
   for (const Ranks ranks : {kThreads, kProcesses}) {
-    RunJob(CardJob(2, ranks), [](Rank& rank) {
+    RunJob(GpuJob(2, ranks), [](Rank& rank) {
       RunAndVerify({{.count = kMiB}}, rank);
       if (rank.id == 1) rank.Barrier();
       {
-        Trial trial({.count = 2 * kMiB}, rank.comm);
-        const HcclResult result = trial.Enqueue(rank.stream);
+        CheckedCall call({.count = 2 * kMiB}, rank.comm);
+        const HcclResult result = call.Enqueue(rank.stream);
         if (rank.id == 0) {
           EXPECT_EQ(aclrtSynchronizeStreamWithTimeout(rank.stream, 50),
                     ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
@@ -338,9 +338,9 @@ TEST(Faults, AnAbortEndsACallWhoseBuffersAreThenFreedBeforeThePeerComes) {
 
 // Returns the error's text, which every rank must get.
 std::string FailedAllReduce(const Rank& rank) {
-  Trial trial({.count = 100'000}, rank.comm);
+  CheckedCall call({.count = 100'000}, rank.comm);
   rank.Barrier();
-  EXPECT_TRUE(trial.Enqueue(rank.stream) != HCCL_SUCCESS ||
+  EXPECT_TRUE(call.Enqueue(rank.stream) != HCCL_SUCCESS ||
               aclrtSynchronizeStream(rank.stream) != ACL_SUCCESS);
   std::string text = RecentError();
   rank.Barrier();
@@ -349,7 +349,7 @@ std::string FailedAllReduce(const Rank& rank) {
 
 TEST(Faults, AKernelThatFaultsFailsEveryRankWithItsCause) {
   NEEDS_SIMULATOR("make a correct kernel fault");
-  RunJob(CardJob(3, kProcesses), [](Rank& rank) {
+  RunJob(GpuJob(3, kProcesses), [](Rank& rank) {
     if (rank.id == 2) setenv("SIMULATED_FAULT", "1", 1);
     const std::string text = FailedAllReduce(rank);
     EXPECT_NE(text.find("CUDA cannot finish"), std::string::npos) << text;
@@ -357,7 +357,7 @@ TEST(Faults, AKernelThatFaultsFailsEveryRankWithItsCause) {
   });
 }
 
-TEST(Faults, ACardThatRunsNothingBlocksNoQueryAndTimesOutForGood) {
+TEST(Faults, AGpuThatRunsNothingBlocksNoQueryAndTimesOutForGood) {
   NEEDS_SIMULATOR("stall a GPU");
   RunJob(Alone({{"HCCL_EXEC_TIMEOUT", "1"}}), [](Rank& rank) {
     std::byte* const memory = Allocate(100);
@@ -390,9 +390,9 @@ TEST(TwoGpus, WithoutPeerAccessThreadsAndTcpWorkAndProcessesAreToldWhatToSet) {
   const auto works = [](Rank& rank) {
     RunAndVerify({{kAllReduce, 2'000'003}, {kAlltoAll}, {kSendRecv}}, rank);
   };
-  RunJob(CardJob(3, kThreads, {{"SIMULATED_NO_PEERS", "1"}}), works);
-  RunJob(CardJob(3, kProcesses, {{"SIMULATED_NO_PEERS", "1"}, {"HCCLX_TRANSPORT", "tcp"}}), works);
-  RunJob(CardJob(2, kProcesses, {{"SIMULATED_NO_PEERS", "1"}}), [](Rank& rank) {
+  RunJob(GpuJob(3, kThreads, {{"SIMULATED_NO_PEERS", "1"}}), works);
+  RunJob(GpuJob(3, kProcesses, {{"SIMULATED_NO_PEERS", "1"}, {"HCCLX_TRANSPORT", "tcp"}}), works);
+  RunJob(GpuJob(2, kProcesses, {{"SIMULATED_NO_PEERS", "1"}}), [](Rank& rank) {
     const std::string text = FailedAllReduce(rank);
     EXPECT_NE(text.find("set HCCLX_TRANSPORT=tcp"), std::string::npos) << text;
   });

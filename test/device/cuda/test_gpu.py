@@ -42,7 +42,7 @@ def test_initcheck_finds_nothing(spawn, hcclx, gpu):
 
 
 @pytest.mark.parametrize("ranks", [[], ["--threads"]], ids=["processes", "threads"])
-def test_the_benchmark_runs_on_simulated_cards(spawn, hcclx, simulated_cuda, ranks):
+def test_the_benchmark_runs_on_simulated_gpus(spawn, hcclx, simulated_cuda, ranks):
     process = spawn([hcclx, *BENCH, "--json", *ranks], simulated_cuda)
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
@@ -54,10 +54,10 @@ def test_no_driver_is_a_clear_error(spawn, hcclx):
         ctypes.CDLL("libcuda.so.1")
         pytest.skip("this machine has a CUDA driver")
     status, output = finish(spawn([hcclx, *BENCH, "--threads"], {"HCCLX_DEVICE": "cuda"}))
-    assert status != 0 and "unset HCCLX_DEVICE to use host devices" in output
+    assert status == 1 and "unset HCCLX_DEVICE to use host devices" in output
 
 
-def test_no_visible_card_is_a_clear_error(spawn, hcclx, simulated_cuda):
+def test_no_visible_gpu_is_a_clear_error(spawn, hcclx, simulated_cuda):
     hidden = simulated_cuda | {"CUDA_VISIBLE_DEVICES": ""}
     status, output = finish(spawn([hcclx, *BENCH, "--threads"], hidden))
-    assert status != 0 and "HCCLX_DEVICE=cuda, but CUDA cannot start" in output
+    assert status == 1 and "HCCLX_DEVICE=cuda, but CUDA cannot start" in output

@@ -94,7 +94,7 @@ RUNTIME_TEST(Devices, VisibleListIsReadUpToItsFirstBadItem) {
 }
 
 RUNTIME_TEST(Devices, DescribeThemselves) {
-  EXPECT_STREQ(aclrtGetSocName(), OnCards() ? "hcclx-cuda" : "hcclx-host");
+  EXPECT_STREQ(aclrtGetSocName(), OnGpus() ? "hcclx-cuda" : "hcclx-host");
   for (const char* name : {"Ascend950", "Ascend910_9391", "Ascend910B4-1"}) {
     setenv("HCCLX_EMULATE", name, 1);
     EXPECT_STREQ(aclrtGetSocName(), name);

@@ -59,11 +59,15 @@ lib.HcclxLogError(b"LoadTask: " + lib.aclGetRecentErrMsg() + b" (code 2)")
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [("HCCL_BUFFSIZE", "200M"), ("HCCL_SOCKET_IFNAME", "=absent0"), ("HCCLX_DEVICE", "abacus")],
+    ("name", "value", "code"),
+    [
+        ("HCCL_BUFFSIZE", "200M", 1),
+        ("HCCL_SOCKET_IFNAME", "=absent0", 1),
+        ("HCCLX_DEVICE", "abacus", 107000),
+    ],
 )
-def test_a_failed_start_up_is_logged(log_of, name, value):
-    (line,) = log_of("assert start() != 0", **{name: value})
+def test_a_failed_start_up_is_logged(log_of, name, value, code):
+    (line,) = log_of(f"assert (code := start()) == {code}, code", **{name: value})
     assert line.startswith("error: ") and name in line
 
 

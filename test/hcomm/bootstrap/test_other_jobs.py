@@ -80,8 +80,8 @@ def test_a_late_duplicate_fails_the_running_job(ranks, port, servers, taken):
     for process in running:
         os.write(process.stdin.fileno(), b"\n")
     for process in running:
-        output, _ = process.communicate(timeout=60)
-        assert process.returncode != 0 and words in output and "HCCLX_JOB_TOKEN" in output
+        output = fail(process, PARA)
+        assert words in output and "HCCLX_JOB_TOKEN" in output
 
 
 def test_each_rank_calls_from_its_address_in_the_table(ranks, port):

@@ -21,9 +21,9 @@ HERE = "127.0.0.1"
 DATA, CONTROL, RENDEZVOUS, STATUS, DUPLICATE = 0, 0xFF00, 0xFF02, 0xFF03, 0xFF04
 
 
-def hello(lane, version=2):
+def hello(purpose, version=2):
     """A greeting from rank 0 that is well formed but for its proof."""
-    return struct.pack("=4sHHQQ64x", b"HCLX", version, lane, 0, 0)
+    return struct.pack("=4sHHQQ64x", b"HCLX", version, purpose, 0, 0)
 
 
 def connect(address):
@@ -46,7 +46,9 @@ def reply_to(address, data):
 def pester(address, held):
     """Leaves idle connections in `held`: more than a listener keeps."""
     chance = random.Random(1)
-    greetings = [hello(lane) for lane in (DATA, CONTROL, RENDEZVOUS)] + [hello(STATUS, 1)[:40]]
+    greetings = [hello(purpose) for purpose in (DATA, CONTROL, RENDEZVOUS)] + [
+        hello(STATUS, 1)[:40]
+    ]
     if not isinstance(address, str):
         greetings += [hello(STATUS), hello(DUPLICATE)]
     for data in [
@@ -86,8 +88,8 @@ def test_ranks_of_another_job_are_turned_away(ranks, port):
     env = {"HCCLX_JOB_TOKEN": "ours"}
     root = ranks.start("table", ours, 0, env=env)
     for table, token in [(theirs, "ours"), (ours, "theirs"), (ours, "")]:
-        stranger = ranks.start("table", table, 1, env={"HCCLX_JOB_TOKEN": token})
-        assert "turned this rank away" in fail(stranger, PARA)
+        other_job = ranks.start("table", table, 1, env={"HCCLX_JOB_TOKEN": token})
+        assert "turned this rank away" in fail(other_job, PARA)
     succeed([root, ranks.start("table", ours, 1, env=env)])
 
 
@@ -110,6 +112,6 @@ def test_another_user_is_not_even_refused(local_job):
     assert reply_to(address, hello(DATA)) == bytes(4)
     os.seteuid(65534)
     try:
-        assert [reply_to(address, hello(lane)) for lane in (DATA, STATUS)] == [b"", b""]
+        assert [reply_to(address, hello(purpose)) for purpose in (DATA, STATUS)] == [b"", b""]
     finally:
         os.seteuid(0)

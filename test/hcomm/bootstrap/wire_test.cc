@@ -97,7 +97,7 @@ bool ReceiveMessage(const Fd& socket, wire::Rendezvous& message) {
 
 TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
   std::mt19937 random(1);
-  int rosters = 0;
+  int peer_tables = 0;
   int failures = 0;
   for (int batch = 0; batch < 3; ++batch) {
     // A failed server lingers, so many are ended together.
@@ -118,17 +118,17 @@ TEST(Wire, TheRendezvousAnswersOrDropsAnyJoin) {
       shutdown(socket.get(), SHUT_WR);
       while (ReceiveMessage(socket, message)) {
         EXPECT_EQ(message.peer_table().members_size(), message.has_peer_table() ? 1 : 0);
-        rosters += message.has_peer_table();
+        peer_tables += message.has_peer_table();
         failures += message.has_failure();
       }
     }
     for (int id = 0; id < kServers; ++id) EndRendezvous(id);
   }
-  EXPECT_GT(rosters, 20);
+  EXPECT_GT(peer_tables, 20);
   EXPECT_GT(failures, 10);
 }
 
-TEST(Wire, TheRosterGivesTheRoundTripToOtherHosts) {
+TEST(Wire, ThePeerTableGivesTheRoundTripToOtherHosts) {
   for (const std::string& host : {HostId(), std::string("elsewhere")}) {
     std::vector<Fd> listeners;
     listeners.push_back(transport::Listen({.ip = "127.0.0.1"}).value());
@@ -196,11 +196,11 @@ void AnswerBadly(const Fd& listener, std::mt19937& random) {
   Send(socket, SpoiltFrame(message, random));
 }
 
-TEST(Wire, ARankTakesOnlyARosterThatFitsItsJob) {
+TEST(Wire, ARankTakesOnlyAPeerTableThatFitsItsJob) {
   std::mt19937 random(1);
   const transport::Address address = NewAddress();
   const Fd listener = transport::Listen(address).value();
-  int seated = 0;
+  int joined = 0;
   for (int round = 0; round < 1000; ++round) {
     const std::jthread server([&] { AnswerBadly(listener, random); });
     const auto bootstrap =
@@ -209,9 +209,9 @@ TEST(Wire, ARankTakesOnlyARosterThatFitsItsJob) {
     if (!bootstrap.ok()) continue;
     ASSERT_EQ(bootstrap->peer_table.members.size(), 2U);
     ASSERT_EQ(bootstrap->peer_table.rank, 0U);
-    ++seated;
+    ++joined;
   }
-  EXPECT_GT(seated, 100);
+  EXPECT_GT(joined, 100);
 }
 
 TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {

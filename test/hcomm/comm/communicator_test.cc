@@ -225,6 +225,7 @@ TEST(Config, IsReadBackAndNamesAreLookedUpPerDevice) {
     config.hcclWorldRankID = rank.id;
     rank.comm = Connect(rank, config);
     RunAndVerify({{kAllReduce, 1'000'003}}, rank);
+    EXPECT_EQ(AlgorithmOfAnAllReduce(rank.comm, rank.stream), "ring");
     char algo[HCCL_COMM_ALGO_MAX_LENGTH];
     EXPECT_OK(HcclConfigGetInfo(rank.comm, HCCL_CONFIG_TYPE_HCCL_ALGO, sizeof(algo), algo));
     EXPECT_STREQ(algo, config.hcclAlgo);
@@ -333,7 +334,7 @@ TEST(Memory, WindowsAndRegistrationsAreTracked) {
     CheckAllReduceIn(memory, rank);
     EXPECT_OK(HcclCommSymWinDeregister(window));
     EXPECT_EQ(window_of(bytes, 1), nullptr);
-    EXPECT_NE(HcclCommSymWinDeregister(window), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(HcclCommSymWinDeregister(window), HCCL_E_PARA, "not a registered window"));
 
     void* handle = nullptr;
     uint32_t peer = 1 - rank.id;
@@ -343,7 +344,7 @@ TEST(Memory, WindowsAndRegistrationsAreTracked) {
     EXPECT_OK(HcclCommExchangeMem(rank.comm, handle, &peer, 1));
     CheckAllReduceIn(memory, rank);
     EXPECT_OK(HcclCommDeregister(rank.comm, handle));
-    EXPECT_NE(HcclCommDeregister(rank.comm, handle), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(HcclCommDeregister(rank.comm, handle), HCCL_E_PARA, "handle is not"));
     EXPECT_OK(HcommMemFree(memory));
   });
 }
@@ -364,16 +365,17 @@ TEST(Memory, AReservedRangeCarriesCollectivesWhileItIsActive) {
     const auto activate = [&] {
       return HcclCommActivateCommMemory(rank.comm, block, kBytes, 0, physical, 0);
     };
-    EXPECT_NE(activate(), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(activate(), HCCL_E_PARA, "in no range"));
     EXPECT_OK(HcclCommSetMemoryRange(rank.comm, range, 4 * kBytes, 0, 0));
-    EXPECT_NE(HcclCommSetMemoryRange(rank.comm, block, kBytes, 0, 0), HCCL_SUCCESS);
+    EXPECT_TRUE(
+        Refused(HcclCommSetMemoryRange(rank.comm, block, kBytes, 0, 0), HCCL_E_PARA, "overlaps"));
     EXPECT_OK(activate());
-    EXPECT_NE(activate(), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(activate(), HCCL_E_PARA, "overlaps"));
     CheckAllReduceIn(block, rank);
-    EXPECT_NE(HcclCommUnsetMemoryRange(rank.comm, range), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(HcclCommUnsetMemoryRange(rank.comm, range), HCCL_E_PARA, "is active"));
     EXPECT_OK(HcclCommDeactivateCommMemory(rank.comm, block));
     EXPECT_OK(HcclCommUnsetMemoryRange(rank.comm, range));
-    EXPECT_NE(HcclCommUnsetMemoryRange(rank.comm, range), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(HcclCommUnsetMemoryRange(rank.comm, range), HCCL_E_PARA, "not the start"));
     EXPECT_OK(aclrtUnmapMem(block));
     EXPECT_OK(aclrtFreePhysical(physical));
     EXPECT_OK(aclrtReleaseMemAddress(range));
@@ -427,10 +429,11 @@ std::vector<int64_t> Holdings() {
 
 TEST(Cost, CreatingAndDestroyingLeaksNothing) {
   for (const char* transport : {"dma", "tcp"}) {
-    RunJob({3, kProcesses, {{"HCCLX_TRANSPORT", transport}}, 1, false}, [](Rank& rank) {
+    RunJob({3, kProcesses, {{"HCCLX_TRANSPORT", transport}}, 1, false}, [&](Rank& rank) {
       const auto cycle = [&] {
         HcclComm comm = Connect(rank);
         RunAndVerify({{kAllReduce, 100'000}, {kBatchSendRecv, 10'000}}, comm, rank.stream);
+        EXPECT_EQ(TransportsUsed(comm), transport);
         EXPECT_OK(HcclCommDestroy(comm));
       };
       // The first one starts what the process keeps, such as the arena.

@@ -141,7 +141,7 @@ TEST(Free, ABufferInUseLastsUntilItsCallEnds) {
         rank.Synchronize();
         EXPECT_OK(aclrtMemcpy(sum.data(), bytes, output, bytes, ACL_MEMCPY_DEFAULT));
         EXPECT_TRUE(sum == std::vector<char>(bytes, 3));
-        if (rank.id == 0 && bytes == 1000 && !OnCards()) {
+        if (rank.id == 0 && bytes == 1000 && !OnGpus()) {
           EXPECT_EQ(Allocate(bytes), input) << "the memory never came back";
         }
       });
@@ -232,10 +232,19 @@ TEST(AddressSpace, EveryRankLearnsWhoRanOut) {
       EXPECT_OK(HcclxHostBarrier(rank.comm, -1));
       if (rank.id == 1) LimitAddressSpace(1 << 20);
       rank.Barrier();
-      if (HcclAllReduce(data, data, 8 << 20, kByte, kSum, rank.comm, rank.stream) == HCCL_SUCCESS) {
-        EXPECT_NE(aclrtSynchronizeStream(rank.stream), ACL_SUCCESS);
-      }
+      const HcclResult queued =
+          HcclAllReduce(data, data, 8 << 20, kByte, kSum, rank.comm, rank.stream);
+      const int code = queued == HCCL_SUCCESS ? aclrtSynchronizeStream(rank.stream) : queued;
       const std::string text = RecentError();
+      // With no worker rank 1 runs out twice, and a peer may hear of either failure first.
+      if (text.find("cannot start thread") == std::string::npos) {
+        EXPECT_EQ(code, queued == HCCL_SUCCESS ? ACL_ERROR_RT_MEMORY_ALLOCATION : HCCL_E_OOM)
+            << text;
+      } else {
+        EXPECT_FALSE(has_worker) << text;
+        EXPECT_EQ(code, queued == HCCL_SUCCESS ? ACL_ERROR_RT_INTERNAL_ERROR : HCCL_E_REMOTE)
+            << text;
+      }
       EXPECT_NE(text.find("ulimit -v"), std::string::npos) << text;
       EXPECT_TRUE(rank.id == 1 || text.find("rank 1 ") != std::string::npos) << text;
       rank.Barrier();

@@ -118,9 +118,12 @@ TEST(Misuse, BadCreationArgumentsAreRefused) {
                {HcclGetRankId(rank.comm, nullptr), HCCL_E_PTR},
                {HcclSetConfig(HCCL_DETERMINISTIC, {3}), HCCL_E_PARA},
                {HcclCommDestroy(nullptr), HCCL_SUCCESS}});
-    EXPECT_NE(HcclCommInitClusterInfo("/no/such/table.json", 0, &comm), HCCL_SUCCESS);
-    EXPECT_NE(RecentError().find("/no/such/table.json"), std::string::npos);
-    std::thread([&] { EXPECT_NE(HcclCommInitRootInfo(1, &info, 0, &comm), HCCL_SUCCESS); }).join();
+    EXPECT_TRUE(Refused(HcclCommInitClusterInfo("/no/such/table.json", 0, &comm), HCCL_E_INTERNAL,
+                        "/no/such/table.json"));
+    std::thread([&] {
+      EXPECT_TRUE(
+          Refused(HcclCommInitRootInfo(1, &info, 0, &comm), HCCL_E_RUNTIME, "aclrtSetDevice"));
+    }).join();
 
     const auto refuses = [&](const char* cause, auto change) {
       HcclCommConfig changed = config;
@@ -137,8 +140,8 @@ TEST(Misuse, BadCreationArgumentsAreRefused) {
     // None of that used up the root info.
     EXPECT_OK(HcclCommInitRootInfo(1, &info, 0, &comm));
     EXPECT_OK(HcclCommDestroy(comm));
-    EXPECT_NE(HcclCommDestroy(comm), HCCL_SUCCESS);
-    EXPECT_NE(HcclBarrier(comm, rank.stream), HCCL_SUCCESS);
+    EXPECT_TRUE(Refused(HcclCommDestroy(comm), HCCL_E_PARA, "destroyed"));
+    EXPECT_TRUE(Refused(HcclBarrier(comm, rank.stream), HCCL_E_PARA, "destroyed"));
 
     std::set<std::string> texts;
     for (int code = 0; code <= 25; ++code) {
@@ -193,13 +196,11 @@ TEST(Timeouts, BoundTheWaitForARankThatNeverJoins) {
 }
 
 // The stream reports the failure, and the communicator keeps it.
-std::string FaultOf(const Rank& rank) {
-  EXPECT_NE(aclrtSynchronizeStream(rank.stream), ACL_SUCCESS);
-  RecentError();
+void ExpectFailure(const Rank& rank, aclError of_stream, HcclResult of_comm, const char* cause) {
+  EXPECT_TRUE(Refused(aclrtSynchronizeStream(rank.stream), of_stream, cause));
   HcclResult fault = HCCL_SUCCESS;
   EXPECT_EQ(HcclGetCommAsyncError(rank.comm, &fault), HCCL_SUCCESS);
-  EXPECT_NE(fault, HCCL_SUCCESS);
-  return RecentError();
+  EXPECT_TRUE(Refused(fault, of_comm, cause));
 }
 
 TEST(Timeouts, BoundTheWaitForARankThatNeverCalls) {
@@ -210,8 +211,7 @@ TEST(Timeouts, BoundTheWaitForARankThatNeverCalls) {
       if (rank.id == 1) {
         EXPECT_OK(HcclxCommSetExecTimeout(rank.comm, 100));
         EXPECT_OK(checked_call.Enqueue(rank.stream));
-        const std::string fault = FaultOf(rank);
-        EXPECT_NE(fault.find("rank 0"), std::string::npos) << fault;
+        ExpectFailure(rank, ACL_ERROR_RT_TASK_TIMEOUT, HCCL_E_TIMEOUT, "rank 0");
       }
       rank.Barrier();
     });
@@ -219,7 +219,7 @@ TEST(Timeouts, BoundTheWaitForARankThatNeverCalls) {
   RunJob({2, kThreads, {{"HCCL_EXEC_TIMEOUT", "0.2"}}}, [](Rank& rank) {
     if (rank.id == 1) {
       EXPECT_OK(HcclBarrier(rank.comm, rank.stream));
-      EXPECT_NE(FaultOf(rank), "");
+      ExpectFailure(rank, ACL_ERROR_RT_TASK_TIMEOUT, HCCL_E_TIMEOUT, "timed out after 0.2 s");
     }
     rank.Barrier();
   });
@@ -237,7 +237,7 @@ TEST(Status, ResumeRevivesACommunicatorThatFailed) {
     if (rank.id == 0) {
       EXPECT_OK(HcclxCommAbort(rank.comm));
     } else {
-      EXPECT_NE(FaultOf(rank), "");
+      ExpectFailure(rank, ACL_ERROR_RT_INTERNAL_ERROR, HCCL_E_REMOTE, "aborted");
     }
     rank.Barrier();
     EXPECT_OK(HcclCommResume(rank.comm));
@@ -252,8 +252,10 @@ TEST(Misuse, RanksThatDisagreeGetAnErrorAndNeverAResult) {
     RunJob({2, kProcesses}, [&](Rank& rank) {
       CheckedCall checked_call(rank.id == 0 ? usual : odd, rank.comm);
       // The peer's finding may come before our own call.
-      if (checked_call.Enqueue(rank.stream) == HCCL_SUCCESS) {
-        EXPECT_NE(FaultOf(rank), "");
+      if (const HcclResult queued = checked_call.Enqueue(rank.stream); queued == HCCL_SUCCESS) {
+        ExpectFailure(rank, ACL_ERROR_RT_PARAM_INVALID, HCCL_E_PARA, "allreduce");
+      } else {
+        EXPECT_TRUE(Refused(queued, HCCL_E_PARA, "allreduce"));
       }
       rank.Barrier();
     });

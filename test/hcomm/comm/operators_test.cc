@@ -1,6 +1,7 @@
 // Every operator's results, through the C interface, against an independent reference.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <set>
@@ -70,8 +71,7 @@ TEST(Operators, RingAndMeshMatchTheReference) {
           TryAllShapes(rank, {kAllReduce, kReduceScatter});
           if (size == 1) return;
           EXPECT_EQ(LastAlgorithm(rank), ring ? "ring" : "mesh");
-          EXPECT_GT(BytesSent(rank, transport.c_str()), 0);
-          EXPECT_EQ(BytesSent(rank, transport == "tcp" ? "dma" : "tcp"), 0);
+          EXPECT_EQ(TransportsUsed(rank.comm), transport);
         });
       }
     }
@@ -98,12 +98,17 @@ TEST(Operators, EverySizeRunsInPlaceOnMemoryThatPeersRead) {
 }
 
 TEST(Operators, AllRunOnBothTransports) {
-  const auto body = [](Rank& rank) { TryAllShapes(rank, AllOperators()); };
-  RunJob({1}, body);
-  RunJob({2, kProcesses}, body);
-  RunJob({3, kThreads}, body);
-  RunJob({3, kProcesses, {{"HCCLX_TRANSPORT", "tcp"}}}, body);
-  if (!kSanitized) RunJob({6, kProcesses, {}, /*servers=*/2}, body);
+  const auto run = [](const Job& job, const char* transports) {
+    RunJob(job, [&](Rank& rank) {
+      TryAllShapes(rank, AllOperators());
+      EXPECT_EQ(TransportsUsed(rank.comm), transports);
+    });
+  };
+  run({1}, "");
+  run({2, kProcesses}, "dma");
+  run({3, kThreads}, "dma");
+  run({3, kProcesses, {{"HCCLX_TRANSPORT", "tcp"}}}, "tcp");
+  if (!kSanitized) run({6, kProcesses, {}, /*servers=*/2}, "dma+tcp");
 }
 
 TEST(Operators, EveryHierarchyRunsOnUnevenServers) {
@@ -181,7 +186,7 @@ TEST(Operators, RunOnManyMoreRanksThanCores) {
 
 TEST(Operators, MessagesWithDifferentTagsPassEachOther) {
   for (const char* transport : kTransports) {
-    RunJob({2, kProcesses, {{"HCCLX_TRANSPORT", transport}}}, [](Rank& rank) {
+    RunJob({2, kProcesses, {{"HCCLX_TRANSPORT", transport}}}, [&](Rank& rank) {
       constexpr uint32_t kTags[] = {1, 2, 1, 3};
       const auto message = [](uint32_t index) {
         return ExactValues(HCCL_DATA_TYPE_INT64, HCCL_REDUCE_SUM, index, 0, 1 + index % 3 * 50'000);
@@ -201,6 +206,9 @@ TEST(Operators, MessagesWithDifferentTagsPassEachOther) {
       }
       rank.Synchronize();
       for (uint32_t index = 0; index < 4; ++index) EXPECT_TRUE(buffers[index] == message(index));
+      if (rank.id == 0) {
+        EXPECT_EQ(TransportsUsed(rank.comm), transport);
+      }
     });
   }
 }
@@ -245,7 +253,7 @@ TEST(Streams, AParkedStreamTakesHundredsOfCollectives) {
 // Rank 0 queues before its peer has begun, and then makes no call until its peer has finished.
 TEST(Streams, WorkNeitherWaitsForPeersNorNeedsAFurtherCall) {
   for (const char* transport : kTransports) {
-    RunJob({2, kProcesses, {{"HCCLX_TRANSPORT", transport}}}, [](Rank& rank) {
+    RunJob({2, kProcesses, {{"HCCLX_TRANSPORT", transport}}}, [&](Rank& rank) {
       for (const uint64_t count : {1, 1'000'003}) {
         CheckedCall checked_call({kAllReduce, count}, rank.comm);
         if (rank.id == 1) rank.Barrier();
@@ -256,6 +264,7 @@ TEST(Streams, WorkNeitherWaitsForPeersNorNeedsAFurtherCall) {
         rank.Synchronize();
         EXPECT_TRUE(checked_call.Verify());
       }
+      EXPECT_EQ(TransportsUsed(rank.comm), transport);
     });
   }
 }
@@ -311,7 +320,7 @@ Bytes SumInRankOrder(const Rank& rank, HcclDataType type, size_t count) {
 TEST(Numerics, EveryRankAndEveryRepeatGetsTheSameBits) {
   for (const char* algo : {"level0:NA", "level0:ring", "level0:H-D_R"}) {
     for (const uint32_t servers : {1, 2}) {
-      RunJob({5, kThreads, {{"HCCL_ALGO", algo}}, servers}, [](Rank& rank) {
+      RunJob({5, kThreads, {{"HCCL_ALGO", algo}}, servers}, [&](Rank& rank) {
         for (const HcclDataType type : {HCCL_DATA_TYPE_FP32, HCCL_DATA_TYPE_BFP16}) {
           for (const size_t count : {50, 30'011}) {
             const Bytes input = InexactValues(type, 1, rank.id, count);
@@ -320,6 +329,9 @@ TEST(Numerics, EveryRankAndEveryRepeatGetsTheSameBits) {
             const std::string_view bits(reinterpret_cast<const char*>(sum.data()), sum.size());
             EXPECT_TRUE(rank.AllAgree(std::hash<std::string_view>()(bits)));
           }
+        }
+        if (const std::string family = std::strchr(algo, ':') + 1; servers == 1 && family != "NA") {
+          EXPECT_EQ(LastAlgorithm(rank), family);
         }
       });
     }

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+E_SYSCALL = 8
+
 
 class Wrapper:
     """In place of a host, starts a scripted rank through a command."""
@@ -69,7 +71,7 @@ def test_the_rendezvous_runs_out_of_descriptors(scripted_ranks):
     leave_descriptors(ranks[0], 10)
     tell_init(ranks, info)
     for reply in ranks.replies():
-        assert reply.code > 0 and "ulimit -n" in reply.text, reply
+        assert reply.code == E_SYSCALL and "ulimit -n" in reply.text, reply
         assert reply.blames(ranks[0]) or reply.blames(), reply
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-E_TIMEOUT, E_REMOTE = 9, 21
+E_UNAVAIL, E_TIMEOUT, E_REMOTE = 7, 9, 21
+ACL_TASK_TIMEOUT, ACL_INTERNAL_ERROR = 107020, 507000
 FOR_EVER = "times=1000000000"
 
 
@@ -154,7 +155,7 @@ def test_a_cause_outlives_the_rank_that_failed_of_it(job):
     ranks.only(0).blame(ranks[1], ranks[2], saying=["its last error was"])
 
 
-def test_a_deadlock_is_called_a_circle(job):
+def test_a_deadlock_names_every_rank_in_the_cycle(job):
     ranks = job(2)
     ranks.succeed("limit ms=1500")
     ranks[0].tell("recv root=1")
@@ -172,7 +173,7 @@ def test_a_stopped_rank_is_named_and_stays_out(job, transport):
     others.shrink()
     others.finish()
     ranks[5].resume()
-    assert ranks[5].run("shrink ms=100").code != 0
+    assert ranks[5].run("shrink ms=100").code == E_UNAVAIL
 
 
 def test_idle_ranks_name_two_stopped_neighbours(job):
@@ -254,7 +255,9 @@ def test_injected_faults(job, kind, limits, saying):
     ranks.but(1).blame(ranks[1], saying=[saying])
     assert f"HCCLX_FAULT injects {kind}" in ranks[1].log.read_text()
     if kind != "kill":
-        assert ranks[1].reply().code != 0
+        assert ranks[1].reply().code == (
+            ACL_TASK_TIMEOUT if kind == "stall" else ACL_INTERNAL_ERROR
+        )
         ranks[1].tell("exit")
     ranks.but(1).shrink("ms=1000")
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-E_TIMEOUT = 9
+E_UNAVAIL, E_TIMEOUT = 7, 9
 
 
 def test_abort_needs_no_peer_and_reaches_all(job, transport):
@@ -92,9 +92,10 @@ def test_one_side_of_a_partition_goes_on(job, network, places, winners):
     ranks.tell("shrink ms=500")
     ranks.only(*winners).finish_shrink()
     for reply in ranks.but(*winners).replies():
-        assert reply.code and all(f"pid {ranks[rank].pid})" in reply.text for rank in winners)
+        assert reply.code == E_UNAVAIL
+        assert all(f"pid {ranks[rank].pid})" in reply.text for rank in winners)
     hosts[1].restore()
-    assert all(reply.code for reply in ranks.but(*winners).run("shrink ms=0"))
+    assert {reply.code for reply in ranks.but(*winners).run("shrink ms=0")} == {E_UNAVAIL}
 
 
 @pytest.mark.parametrize("absent", [0, 2])

@@ -46,7 +46,7 @@ absl::StatusOr<Numerics> Prove(Collective collective, Schedules schedules, uint3
 
 testing::AssertionResult Fails(const absl::StatusOr<Numerics>& proof, absl::string_view text) {
   if (absl::StrContains(proof.status().message(), text)) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "the verdict is " << proof.status();
+  return testing::AssertionFailure() << "the result is " << proof.status();
 }
 
 // Steps as written, with nothing joined or removed.
@@ -172,7 +172,7 @@ TEST(Checker, RejectsEveryMutant) {
           ++mutants[2][rank].steps[index].sources.back().index;
           ++mutants[3][rank].steps[index].destinations.back().index;
           for (const Schedules& mutant : mutants) {
-            EXPECT_FALSE(Prove(collective, mutant).ok())
+            EXPECT_EQ(HcclCodeOf(Prove(collective, mutant).status()), HCCL_E_INTERNAL)
                 << NameOf(collective, algorithm) << ", step " << index << " of rank " << rank;
           }
         }
@@ -203,13 +203,13 @@ TEST(Checker, RejectsDeadlocks) {
   EXPECT_TRUE(Fails(Prove(kAllReduce, listeners), "step 0 of rank 1 waits to hear from rank 0"));
 }
 
-TEST(Checker, RejectsAOneShotThatLendsInPlace) {
+TEST(Checker, RejectsAZeroCopyOneShotInPlace) {
   Schedules schedules = Build(kAllReduce, kOneShot, Topology::Even(3, 1));
   schedules[1].zero_copy_in_place = true;
   EXPECT_TRUE(Fails(Prove(kAllReduce, schedules), "in place, step 2 of rank 1 may overwrite"));
 }
 
-TEST(Checker, RejectsOverwritingLentOutput) {
+TEST(Checker, RejectsOverwritingOutputThatAPeerReads) {
   const Schedules schedules = {Raw({{0, {Input(0)}, {Output(0)}},
                                     {0, {Output(0)}, {Peer(1)}},
                                     {0, {Output(0), Peer(1)}, {Output(0)}}}),

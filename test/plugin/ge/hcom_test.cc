@@ -132,7 +132,7 @@ TEST(Hcom, BadCallsNameTheirCause) {
   const std::string table = job.first_rank().table();
   uint32_t answer = 0;
   EXPECT_REFUSED(HcomGetRankSize(nullptr, &answer), HCCL_E_UNAVAIL, "not initialised");
-  EXPECT_NE(HcomInitByFile(table.c_str(), "0"), HCCL_SUCCESS) << "the thread has no device";
+  EXPECT_REFUSED(HcomInitByFile(table.c_str(), "0"), HCCL_E_RUNTIME, "aclrtSetDevice");
 
   const OnDevice device(0);
   EXPECT_REFUSED(HcomInitByFile(nullptr, "0"), HCCL_E_PTR, "path");
@@ -163,7 +163,7 @@ TEST(Hcom, BadCallsNameTheirCause) {
   HcclComm comm = nullptr;
   OK(HcomGetCommHandleByGroup(longest.c_str(), &comm));
   std::thread([] { EXPECT_EQ(HcomDestroy(), HCCL_SUCCESS); }).join();
-  EXPECT_NE(HcclGetRankSize(comm, &answer), HCCL_SUCCESS) << "the group outlived the world";
+  EXPECT_EQ(HcclGetRankSize(comm, &answer), HCCL_E_PARA) << "the group outlived the world";
   EXPECT_EQ(HcomDestroy(), HCCL_SUCCESS);
 }
 

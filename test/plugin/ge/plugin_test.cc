@@ -223,8 +223,8 @@ TEST(Plugin, TheTimeoutReachesAGroup) {
     if (rank.id == 0) {
       const Buffer buffer(Input(0, 4));
       OK(EnqueueSum(buffer, "trio", device.stream()));
-      const aclError error = aclrtSynchronizeStreamWithTimeout(device.stream(), 60'000);
-      EXPECT_TRUE(error != ACL_SUCCESS && error != ACL_ERROR_RT_STREAM_SYNC_TIMEOUT) << error;
+      EXPECT_REFUSED(aclrtSynchronizeStreamWithTimeout(device.stream(), 60'000),
+                     ACL_ERROR_RT_TASK_TIMEOUT, "timed out after 0.2 s");
       rank.Signal("timed out");
     }
     rank.Await("timed out");

@@ -18,7 +18,7 @@ bool TrySend(Link& link, uint64_t number, size_t bytes) {
   return true;
 }
 
-TEST_P(LinkContract, AnIdleLinkIsEmptySettledAndSound) {
+TEST_P(LinkContract, AnIdleLinkIsEmptyFlushedAndHealthy) {
   for (Link* link : {a_.get(), b_.get()}) {
     EXPECT_TRUE(link->Open());
     EXPECT_EQ(link->Peek({}, {}), nullptr);
@@ -92,7 +92,7 @@ TEST_P(LinkContract, AMessageStaysUntilItIsReleased) {
   }
 }
 
-TEST_P(LinkContract, WhatIsNotLentMayChangeAtOnce) {
+TEST_P(LinkContract, ABufferSentByCopyMayChangeAtOnce) {
   for (const size_t bytes : kSizes) {
     const std::span<std::byte> data = DeviceMemory(Payload(0, kSlotBytes)).first(bytes);
     ASSERT_TRUE(a_->Send(SignatureOf(0), data, {}));
@@ -101,7 +101,7 @@ TEST_P(LinkContract, WhatIsNotLentMayChangeAtOnce) {
   }
 }
 
-TEST_P(LinkContract, WhatIsLentMayChangeOnceSettled) {
+TEST_P(LinkContract, AZeroCopyBufferMayChangeOnceFlushed) {
   for (const size_t bytes : kSizes) {
     const std::span<std::byte> data = DeviceMemory(Payload(0, kSlotBytes)).first(bytes);
     ASSERT_TRUE(a_->Send(SignatureOf(0), data, {.data = true}));
@@ -213,7 +213,7 @@ TEST_P(LinkContract, RevokingEndsZeroCopyAccess) {
   EXPECT_TRUE(a_->RevokePeerAccess());
 }
 
-TEST_P(LinkContract, WhatHasSettledOutlivesItsSender) {
+TEST_P(LinkContract, WhatWasFlushedOutlivesItsSender) {
   ASSERT_TRUE(TrySend(*a_, 1, 20000));
   ASSERT_TRUE(TrySend(*a_, 2, 5));
   if (SharesMemory() && GetParam().gpu != nullptr) {
@@ -264,7 +264,7 @@ TEST_P(LinkContract, EndsThatAskAtOnceKeepOneConnection) {
   }
 }
 
-TEST_P(LinkContract, CommunicatorsAndLanesDoNotMix) {
+TEST_P(LinkContract, CommunicatorsAndTrafficClassesDoNotMix) {
   const std::unique_ptr<Link> late[] = {Connect(0, 1, 1), Connect(0, 2, 0)};
   const std::unique_ptr<Link> early[] = {Connect(1, 1, 1), Connect(1, 2, 0)};
   for (const auto& link : early) link->Open();

@@ -183,7 +183,7 @@ TEST_P(SenderCopy, TheHeapIsStagedOnceTheKernelHasRefused) {
   EXPECT_EQ(Await(*a_, *b_).zero_copy, SharesMemory() && GetParam().one_process);
 }
 
-TEST_P(SenderCopy, TwoThreadsLendBothWays) { Race(false, false); }
+TEST_P(SenderCopy, TwoThreadsSendZeroCopyBothWays) { Race(false, false); }
 
 TEST_P(SenderCopy, TwoThreadsGoOnWhenTheKernelStartsToRefuseOne) {
   if (!CanForbid()) GTEST_SKIP() << "this system takes no seccomp filter";

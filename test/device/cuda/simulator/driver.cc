@@ -46,7 +46,7 @@ struct CUstream_st {
 
 namespace {
 
-constexpr size_t kCardBytes = size_t{8} << 30;
+constexpr size_t kGpuBytes = size_t{8} << 30;
 constexpr size_t kElementBytes[] = {1, 2, 4, 2, 4, 8, 8, 1, 2, 4, 8, 2};
 
 std::atomic<pid_t> initialiser{0};
@@ -214,14 +214,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*y*/, un
 
 CUresult cuMemGetInfo(size_t* available, size_t* total) {
   NEED(Ready());
-  *total = kCardBytes;
-  *available = kCardBytes - simulator::BytesInUse(Ordinal(current));
+  *total = kGpuBytes;
+  *available = kGpuBytes - simulator::BytesInUse(Ordinal(current));
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   NEED(Ready());
-  if (bytes > kCardBytes - simulator::BytesInUse(Ordinal(current))) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (bytes > kGpuBytes - simulator::BytesInUse(Ordinal(current))) return CUDA_ERROR_OUT_OF_MEMORY;
   *address = simulator::Allocate(Ordinal(current), bytes, Allocation::Kind::kDevice);
   return CUDA_SUCCESS;
 }
@@ -233,7 +233,7 @@ CUresult cuMemFree(CUdeviceptr address) {
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
   NEED(Ready());
-  if (bytes > kCardBytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (bytes > kGpuBytes) return CUDA_ERROR_OUT_OF_MEMORY;
   *memory =
       std::bit_cast<void*>(simulator::Allocate(Ordinal(current), bytes, Allocation::Kind::kPinned));
   return CUDA_SUCCESS;

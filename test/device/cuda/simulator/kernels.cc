@@ -14,8 +14,8 @@ thread_local Index blockIdx, threadIdx, gridDim;
 namespace hcclx::simulator {
 
 void RunKernel(int type, unsigned blocks, unsigned threads,
-               const cuda::ReduceArguments& arguments) {
-  using namespace cuda;  // NOLINT(google-build-using-namespace)
+               const device::cuda::ReduceArguments& arguments) {
+  using namespace device::cuda;  // NOLINT(google-build-using-namespace)
   static constexpr decltype(&hcclx_reduce_0) kAll[kKernels] = {
       hcclx_reduce_0, hcclx_reduce_1, hcclx_reduce_2,  hcclx_reduce_3,
       hcclx_reduce_4, hcclx_reduce_5, hcclx_reduce_6,  hcclx_reduce_7,
