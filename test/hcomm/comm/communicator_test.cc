@@ -89,7 +89,7 @@ TEST(Creation, ATableServesAgainAfterADestroyOnAnotherThread) {
 
 TEST(Creation, OneThreadDrivesAllRanksOfInitAll) {
   for (const char* transport : {"dma", "tcp"}) {
-    RunJob({1, kThreads, {{"HCCLX_TRANSPORT", transport}}, 1, false}, [](Rank& /*rank*/) {
+    RunJob({1, kThreads, {{"HCCLX_TRANSPORT", transport}}, 1, false}, [&](Rank& /*rank*/) {
       int32_t devices[] = {5, 0, 3, 2};
       HcclComm comms[4];
       aclrtStream streams[4];
@@ -111,6 +111,7 @@ TEST(Creation, OneThreadDrivesAllRanksOfInitAll) {
         for (aclrtStream stream : streams) EXPECT_OK(aclrtSynchronizeStream(stream));
         for (const CheckedCall& checked_call : checked_calls) EXPECT_TRUE(checked_call.Verify());
       }
+      for (HcclComm comm : comms) EXPECT_EQ(TransportsUsed(comm), transport);
       for (HcclComm comm : comms) EXPECT_OK(HcclCommDestroy(comm));
       EXPECT_OK(aclrtSetDevice(0));
     });
