@@ -23,7 +23,7 @@ constexpr const char* kAlgorithms[] = {"mesh-one-shot", "mesh",       "ring",
                                        "mesh+mesh",     "mesh+ring",  "ring+mesh",
                                        "tree",          "tree+H-D_R", "H-D_R"};
 constexpr float kBatchUs = 1000;
-// An algorithm this many times slower than the best in the first rounds leaves the race.
+// An algorithm this many times slower than the best in the first rounds is not timed again.
 constexpr float kHopeless = 2;
 
 void Check(int code) {

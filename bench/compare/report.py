@@ -1,6 +1,7 @@
 """Turns measurements into a Markdown table and an SVG chart."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Timing:
-    """The best round of one contender at one setting: a shared host only ever adds time."""
+    """The medians over the rounds of one contender at one setting."""
 
     median_us: float
     p99_us: float
@@ -57,8 +58,8 @@ def timings(measurements: Sequence[Measurement]) -> dict[tuple[str, str], Timing
         groups[m.contender, m.setting].append(m)
     return {
         key: Timing(
-            min(m.median_us for m in group),
-            min(group, key=lambda m: m.median_us).p99_us,
+            statistics.median(m.median_us for m in group),
+            statistics.median(m.p99_us for m in group),
             group[0].algorithm if key[0] == "hcclx" else " ".join(key).strip(),
         )
         for key, group in groups.items()

@@ -84,8 +84,8 @@ aclError aclrtMalloc(void** pointer, size_t size, aclrtMemMallocPolicy policy) {
     // Higher bits are hints about bandwidth and access.
     HCCLX_RETURN_IF_ERROR(CheckEnum("policy", policy & 0xff, ACL_MEM_MALLOC_HUGE1G_ONLY_P2P));
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
-    HCCLX_RETURN_IF_ERROR(
-        fault::CheckInjectedAllocatorOom(context::ThisThreadsBinding().context->device()));
+    HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kAllocator,
+                                                  context::ThisThreadsBinding().context->device()));
     // Ascend chips pad too, so a small overrun by the host hits no neighbour. The max stops a wrap.
     const size_t padded = std::max(size, device::RoundUp(size, kPadding) + kPadding);
     return Register(CurrentBackend().Allocate(padded, device::MemorySpace::kDevice), size, pointer);

@@ -42,7 +42,7 @@ absl::Status Submit(const Target& target, Operation operation, comm::CollectiveA
   HCCLX_RETURN_IF_ERROR(
       device::CheckBuffer(operation == kBroadcast ? "buf" : "sendBuf", call.send, call.send_bytes));
   HCCLX_RETURN_IF_ERROR(device::CheckBuffer("recvBuf", call.receive, call.receive_bytes));
-  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedHcclOom());
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kHccl));
   return target.comm->Issue(call, call_buffers, *target.stream, comm::CallBatch::Open());
 }
 

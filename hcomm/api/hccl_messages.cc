@@ -47,7 +47,7 @@ absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items
     HCCLX_RETURN_IF_ERROR(target.comm->Issue(TransferOf(item, 0), *target.stream, &own_messages));
   }
   HCCLX_RETURN_IF_ERROR(own_messages.PairOwnMessages());
-  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedHcclOom());
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kHccl));
 
   comm::CallBatch batch;
   comm::CallBatch* open = comm::CallBatch::Open();
@@ -67,7 +67,7 @@ absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items
   Target target;
   HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
   HCCLX_RETURN_IF_ERROR(Check(target, item));
-  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedHcclOom());
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kHccl));
   return target.comm->Issue(TransferOf(item, tag), *target.stream, comm::CallBatch::Open());
 }
 

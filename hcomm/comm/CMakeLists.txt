@@ -1,4 +1,5 @@
 hcclx_library(hcclx_comm
-  SOURCES buffers.cc call_batch.cc comm_resources.cc communicator.cc lifecycle.cc p2p_queue.cc
+  SOURCES buffers.cc call_batch.cc comm_resources.cc communicator.cc
+    communicator_calls.cc lifecycle.cc p2p_queue.cc
     planner.cc
   LIBRARIES hcclx_control hcclx_executor hcclx_trace)

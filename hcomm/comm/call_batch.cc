@@ -65,7 +65,9 @@ void CallBatch::Add(device::Stream* stream, SpinLock* lock, Build build) {
 void CallBatch::AddOwnMessage(device::Stream& stream, const void* owner, const Call& call,
                               std::byte* data) {
   own_messages_.push_back(
-      {stream.shared_from_this(), owner, call, data, device::RetainBuffer(data, 1)});
+      {stream.shared_from_this(), owner, call, data,
+       device::RetainBuffer(
+           data, call.signature.count * SizeOf(static_cast<HcclDataType>(call.signature.type)))});
 }
 
 void CallBatch::AddBlocking(std::function<absl::Status()> call) {

@@ -42,7 +42,7 @@ config::AlgoChoice MeshUnlessForced(config::AlgoChoice choice) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CommResources>> CommResources::Create(
-    std::shared_ptr<control::ControlService> service, health::Membership membership,
+    const std::shared_ptr<control::ControlService>& service, health::Membership membership,
     const config::Settings& settings, device::Device& device) {
   std::vector<const transport::Transport*> transports;
   for (uint32_t peer = 0; peer < membership.job_ranks.size(); ++peer) {
@@ -54,9 +54,14 @@ absl::StatusOr<std::shared_ptr<CommResources>> CommResources::Create(
                    " rank ", peer, " on another server; set it to auto");
     }
   }
-  auto health = service->Open(std::move(membership), settings.exec_timeout);
-  return std::make_shared<CommResources>(CommControl{std::move(service), std::move(health)},
-                                         std::move(transports), settings, device);
+  const CommControl control = {service,
+                               service->Open(std::move(membership), settings.exec_timeout)};
+  try {
+    return std::make_shared<CommResources>(control, std::move(transports), settings, device);
+  } catch (...) {
+    service->Close(*control.health);
+    throw;
+  }
 }
 
 CommResources::CommResources(CommControl control,

@@ -40,7 +40,7 @@ struct CommControl {
 class CommResources {
  public:
   static absl::StatusOr<std::shared_ptr<CommResources>> Create(
-      std::shared_ptr<control::ControlService> service, health::Membership membership,
+      const std::shared_ptr<control::ControlService>& service, health::Membership membership,
       const config::Settings& settings, device::Device& device);
 
   CommResources(CommControl control, std::vector<const transport::Transport*> transports,

@@ -3,12 +3,9 @@
 #include <set>
 
 #include "base/hash.h"
-#include "base/log.h"
 #include "base/text.h"
-#include "hcomm/comm/tasks.h"
 #include "hcomm/context/context.h"
-#include "hcomm/trace/traced_task.h"
-#include "hcomm/types/data_type.h"
+#include "hcomm/trace/tracing.h"
 
 namespace hcclx::comm {
 namespace {
@@ -45,11 +42,11 @@ void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration patien
 }
 
 absl::StatusOr<std::shared_ptr<CommResources>> OpenResources(
-    std::shared_ptr<control::ControlService> service, health::Membership membership,
+    const std::shared_ptr<control::ControlService>& service, health::Membership membership,
     const config::Settings& settings, const context::Context& context) {
-  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
-                         CommResources::Create(std::move(service), std::move(membership), settings,
-                                               context.backend()));
+  HCCLX_ASSIGN_OR_RETURN(
+      std::shared_ptr<CommResources> resources,
+      CommResources::Create(service, std::move(membership), settings, context.backend()));
   HCCLX_RETURN_IF_ERROR(trace::JoinTrace(resources->health(), context.device()));
   return resources;
 }
@@ -65,57 +62,13 @@ void Retire(const std::shared_ptr<CommResources>& resources) {
   AwaitCalls(resources, kNoticeWithin);
 }
 
-BufferRefs Retain(const CollectiveArguments& call) {
-  return {device::RetainBuffer(call.send, call.send_bytes),
-          device::RetainBuffer(call.receive, call.receive_bytes)};
-}
-
-BufferRefs Retain(const Transfer& transfer) {
-  return {device::RetainBuffer(transfer.data, transfer.bytes)};
-}
-
-// The two places where a new task can go.
-template <typename Arguments>
-struct ToStream {
-  template <typename T, typename... Args>
-  [[gnu::always_inline]] absl::Status Add(const std::shared_ptr<CommResources>& resources,
-                                          bool small, Args&&... args) {
-    const auto keep = [&](T& task) { task.Keep(resources, stream, Retain(arguments)); };
-    return stream.Start<T>(small, keep, resources->health(), std::forward<Args>(args)...);
-  }
-
-  device::Stream& stream;
-  const Arguments& arguments;
-};
-
-struct ToBatch {
-  template <typename T, typename... Args>
-  absl::Status Add(const std::shared_ptr<CommResources>& resources, bool /*small*/,
-                   Args&&... args) {
-    auto made = std::make_unique<T>(resources->health(), std::forward<Args>(args)...);
-    made->Keep(resources, stream, buffers);
-    task = std::move(made);
-    return absl::OkStatus();
-  }
-
-  device::Stream& stream;
-  const BufferRefs& buffers;
-  std::unique_ptr<device::Task> task;
-};
-
-template <typename Work, typename Sink, typename... Args>
-[[gnu::noinline]] absl::Status AddTraced(Sink& sink, Args&&... args) {
-  return sink.template Add<trace::TracedTask<CallTask<Work>>>(std::forward<Args>(args)...);
-}
-
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
-    std::shared_ptr<control::ControlService> service, health::Membership membership,
+    const std::shared_ptr<control::ControlService>& service, health::Membership membership,
     config::CommConfig config, std::shared_ptr<context::Context> context) {
-  HCCLX_ASSIGN_OR_RETURN(
-      std::shared_ptr<CommResources> resources,
-      OpenResources(std::move(service), std::move(membership), config, *context));
+  HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
+                         OpenResources(service, std::move(membership), config, *context));
   return std::make_shared<Communicator>(std::move(resources), std::move(config),
                                         std::move(context));
 }
@@ -141,132 +94,6 @@ absl::Status Communicator::Destroyed() const {
   if (!suspended_) return resources_->health().error();
   return Error(HCCL_E_SUSPENDING, "communicator ", Quoted(name_),
                " is suspended; call HcclCommResume first");
-}
-
-template <typename Work, typename Sink, typename... Args>
-[[gnu::always_inline]] inline absl::Status Communicator::SubmitWork(Sink& sink, bool small,
-                                                                    Args&&... args) {
-  if (trace::Tracing()) [[unlikely]] {
-    return AddTraced<Work>(sink, resources_, small, context_->device(),
-                           std::forward<Args>(args)...);
-  }
-  return sink.template Add<CallTask<Work>>(resources_, small, std::forward<Args>(args)...);
-}
-
-[[gnu::cold, gnu::noinline]] void Communicator::LogEntry(const Call& call,
-                                                         absl::string_view algorithm) const {
-  Log(LogLevel::kAlways, "rank ", rank_, " of ", Quoted(name_), " calls ", Describe(call),
-      algorithm.empty() ? "" : " by ", algorithm);
-}
-
-template <typename Sink>
-absl::Status Communicator::Submit(const CollectiveArguments& arguments,
-                                  std::unique_ptr<CallBuffers>& call_buffers, Sink&& sink) {
-  const OperationTraits& traits = TraitsOf(arguments.operation);
-  const bool per_rank = traits.Has(kInputBlocks | kOutputBlocks) && !traits.Has(kUneven);
-  const uint64_t bytes = arguments.count * SizeOf(arguments.type) * (per_rank ? size_ : 1);
-  Rounding rounding = Rounding::kNone;
-  config::Determinism determinism = config::Determinism::kOff;
-  if (arguments.kernel != nullptr) {
-    if (IsFloat(arguments.type))
-      rounding = IsHalfPrecision(arguments.type) ? Rounding::kHalf : Rounding::kFloat;
-    determinism = config_.EffectiveDeterminism();
-  }
-  if (!ready()) [[unlikely]] {
-    return Refusal();
-  }
-  CollectiveQueue& queue = arguments.operation == Operation::kBarrier ? resources_->barriers()
-                                                                      : resources_->collectives();
-  const Algorithm algorithm = queue.planner.Choose(traits.collective, bytes, rounding, determinism);
-  const SelectedPlan selected = {
-      &queue.planner.PlanOf(traits.collective, algorithm, traits.Has(kRooted) ? arguments.root : 0),
-      rank_, algorithm};
-  last_choice_ = {traits.collective, algorithm};
-  if (config_.entry_log) [[unlikely]] {
-    Call call = {SignatureOf(arguments, algorithm)};
-    call.signature.sequence = resources_->health().history.next_sequence();
-    LogEntry(call, NameOf(traits.collective, algorithm));
-  }
-  return SubmitWork<CollectiveWork>(sink, bytes < inline_bytes_ && !call_buffers, queue, arguments,
-                                    selected, call_buffers);
-}
-
-template <typename Sink>
-absl::Status Communicator::Submit(const Transfer& transfer, Sink&& sink) {
-  if (!ready()) return Refusal();
-  if (config_.entry_log) LogEntry(transfer.call, "");
-  return SubmitWork<MessageWork>(sink, transfer.bytes < inline_bytes_,
-                                 resources_->P2pQueueOf(transfer.call.peer), transfer);
-}
-
-[[gnu::flatten]] absl::Status Communicator::Issue(const CollectiveArguments& arguments,
-                                                  std::unique_ptr<CallBuffers>& call_buffers,
-                                                  device::Stream& stream, CallBatch* batch) {
-  const std::lock_guard lock(lock_);
-  if (batch != nullptr) [[unlikely]] {
-    return Defer(arguments, call_buffers, stream, *batch);
-  }
-  return Submit(arguments, call_buffers, ToStream<CollectiveArguments>{stream, arguments});
-}
-
-[[gnu::flatten]] absl::Status Communicator::Issue(const Transfer& transfer, device::Stream& stream,
-                                                  CallBatch* batch) {
-  const std::lock_guard lock(lock_);
-  if (batch != nullptr) return Defer(transfer, stream, *batch);
-  if (transfer.call.peer != rank_) return Submit(transfer, ToStream<Transfer>{stream, transfer});
-  return Error(HCCL_E_NOT_SUPPORT, "rank ", rank_, " is its own peer; that works only within ",
-               "HcclBatchSendRecv or a group, beside the matching call");
-}
-
-[[gnu::noinline]] absl::Status Communicator::Defer(const CollectiveArguments& arguments,
-                                                   std::unique_ptr<CallBuffers>& call_buffers,
-                                                   device::Stream& stream, CallBatch& batch) {
-  if (!ready()) return Refusal();
-  batch.Add(&stream, &lock_,
-            [self = shared_from_this(), arguments, &stream, buffers = Retain(arguments),
-             kept = std::make_shared<std::unique_ptr<CallBuffers>>(
-                 std::move(call_buffers))]() -> absl::StatusOr<std::unique_ptr<device::Task>> {
-              ToBatch sink = {stream, buffers};
-              HCCLX_RETURN_IF_ERROR(self->Submit(arguments, *kept, sink));
-              return std::move(sink.task);
-            });
-  return absl::OkStatus();
-}
-
-[[gnu::noinline]] absl::Status Communicator::Defer(const Transfer& transfer, device::Stream& stream,
-                                                   CallBatch& batch) {
-  if (!ready()) return Refusal();
-  if (transfer.call.peer == rank_) {
-    batch.AddOwnMessage(stream, this, transfer.call, transfer.data);
-    return absl::OkStatus();
-  }
-  batch.Add(&stream, &lock_,
-            [self = shared_from_this(), transfer, &stream,
-             buffers = Retain(transfer)]() -> absl::StatusOr<std::unique_ptr<device::Task>> {
-              ToBatch sink = {stream, buffers};
-              HCCLX_RETURN_IF_ERROR(self->Submit(transfer, sink));
-              return std::move(sink.task);
-            });
-  return absl::OkStatus();
-}
-
-void Communicator::Skip(Operation operation, CallBatch* batch) {
-  if (batch != nullptr) {
-    return batch->Add(nullptr, &lock_, [self = shared_from_this(), operation] {
-      self->TakeNumber(operation);
-      return std::unique_ptr<device::Task>();
-    });
-  }
-  const std::lock_guard lock(lock_);
-  TakeNumber(operation);
-}
-
-void Communicator::TakeNumber(Operation operation) {
-  if (!ready()) return;
-  health::CommHealth& health = resources_->health();
-  Call call = {{.operation = static_cast<uint8_t>(operation)}};
-  health.history.Number(call.signature, call.label);
-  health.history.Add(call);
 }
 
 absl::StatusOr<int32_t> Communicator::Probe(uint32_t tag) {
@@ -362,8 +189,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Shrink(Duration time
                  " has been shrunk already; shrink the one that replaced it");
   }
   HCCLX_ASSIGN_OR_RETURN(health::Membership survivors, old.service->Shrink(old.health, timeout));
-  shrunk_ = true;
   HCCLX_ASSIGN_OR_RETURN(auto shrunk, Create(old.service, std::move(survivors), config_, context_));
+  shrunk_ = true;
   HCCLX_RETURN_IF_ERROR(shrunk->SetExecTimeout(exec_timeout_));
   return shrunk;
 }

@@ -21,7 +21,7 @@ namespace hcclx::comm {
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   static absl::StatusOr<std::shared_ptr<Communicator>> Create(
-      std::shared_ptr<control::ControlService> service, health::Membership membership,
+      const std::shared_ptr<control::ControlService>& service, health::Membership membership,
       config::CommConfig config, std::shared_ptr<context::Context> context);
 
   Communicator(std::shared_ptr<CommResources> resources, config::CommConfig config,
@@ -87,10 +87,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   absl::Status Submit(const Transfer& transfer, Sink&& sink);
   template <typename Work, typename Sink, typename... Args>
   absl::Status SubmitWork(Sink& sink, bool small, Args&&... args);
-  absl::Status Defer(const CollectiveArguments& arguments,
-                     std::unique_ptr<CallBuffers>& call_buffers, device::Stream& stream,
-                     CallBatch& batch);
-  absl::Status Defer(const Transfer& transfer, device::Stream& stream, CallBatch& batch);
+  template <typename Arguments, typename... Owned>
+  absl::Status Defer(CallBatch& batch, device::Stream& stream, const Arguments& arguments,
+                     std::shared_ptr<Owned>... owned);
   void TakeNumber(Operation operation);
   void LogEntry(const Call& call, absl::string_view algorithm) const;
 

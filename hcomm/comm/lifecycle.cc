@@ -47,8 +47,8 @@ absl::StatusOr<HcclComm> CreateComm(const Join& join, uint32_t rank, config::Com
   std::iota(membership.job_ranks.begin(), membership.job_ranks.end(), 0);
   HCCLX_ASSIGN_OR_RETURN(auto service,
                          control::ControlService::Start(std::move(bootstrap), config));
-  HCCLX_ASSIGN_OR_RETURN(
-      auto comm, Communicator::Create(std::move(service), std::move(membership), config, context));
+  HCCLX_ASSIGN_OR_RETURN(auto comm,
+                         Communicator::Create(service, std::move(membership), config, context));
   return Communicators::Add(std::move(comm));
 }
 

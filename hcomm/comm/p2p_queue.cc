@@ -35,6 +35,11 @@ bool IsLargeTile(const transport::Message& message) {
   return message.bytes > 0 && BytesOf(message.signature) > int64_t{kEagerBytes};
 }
 
+// Of keeping a message. That of a large tile was reserved when its request was cleared.
+int64_t CostOf(const transport::Message& message) {
+  return IsLargeTile(message) ? 0 : kUnexpectedOverhead + static_cast<int64_t>(message.bytes);
+}
+
 [[gnu::cold, gnu::noinline]] absl::Status DropUnmatched(const Call& call) {
   const std::string text = absl::StrCat(
       Describe(call),
@@ -65,7 +70,10 @@ bool P2pQueue::IsNext(const P2pRequest& transfer) {
 device::Progress P2pQueue::Advance(P2pRequest& transfer, absl::Status& error) {
   const std::lock_guard lock(lock_);
   if (transfer.io.reason().final()) return device::Progress::kBlocked;
-  if (broken_) return Stop(transfer, Kind::kRevoked);
+  if (broken_) {
+    if (transfer.io.Check(device_error_) == Kind::kNone) Stop(transfer, Kind::kRevoked);
+    return device::Progress::kBlocked;
+  }
   // With no other transfer about, a small one usually ends before it needs a place.
   Queue* queue = queues_.empty() ? nullptr : &QueueOf(transfer);
   if (queue != nullptr && queue->turn != transfer.ticket) return device::Progress::kBlocked;
@@ -86,13 +94,13 @@ device::Progress P2pQueue::Advance(P2pRequest& transfer, absl::Status& error) {
 
 device::Progress P2pQueue::Step(P2pRequest& transfer) {
   const Call& call = transfer.call;
+  const Key key = KeyOf(call);
   if (transfer.stage == Stage::kAnnouncing) {
-    const Key key = KeyOf(call);
     const auto waiting = unexpected_.find(key);
-    if (waiting == unexpected_.end() || !waiting->second.front().cleared) {
+    transfer.cleared_early = waiting != unexpected_.end() && waiting->second.front().cleared_early;
+    if (!transfer.cleared_early) {
       if (!link_.Send(SentBy(call.receives, call.signature), {}, {})) return StopSending(transfer);
-      if (call.receives) cleared_[key] = false;
-      uncleared_.erase(key);
+      if (call.receives && pending_requests_.erase(key) == 0) cleared_by_receive_.insert(key);
     }
     transfer.stage = Stage::kAwaitingPeer;
   }
@@ -100,20 +108,21 @@ device::Progress P2pQueue::Step(P2pRequest& transfer) {
     link_.Progress();
     const device::Progress progress = Take(transfer, SentBy(!call.receives, call.signature), 0);
     if (progress != device::Progress::kDone) return progress;
+    cleared_by_receive_.erase(key);
     transfer.stage = Stage::kMoving;
-    if (const auto own = cleared_.find(KeyOf(call)); own != cleared_.end() && !own->second)
-      cleared_.erase(own);
     return device::Progress::kAdvanced;
   }
   if (!call.receives) return Send(transfer);
   // The clear to send may still be queued.
   if (!transfer.eager() && transfer.moved == 0) link_.Progress();
-  const device::Progress progress =
-      Take(transfer, call.signature, std::min(transfer.bytes - transfer.moved, slot_bytes_));
+  const auto bytes = static_cast<int64_t>(std::min(transfer.bytes - transfer.moved, slot_bytes_));
+  const device::Progress progress = Take(transfer, call.signature, bytes);
   if (progress != device::Progress::kDone) return progress;
-  if (transfer.moved < transfer.bytes) return device::Progress::kAdvanced;
-  if (!transfer.eager() && !unexpected_.contains(KeyOf(call))) cleared_.erase(KeyOf(call));
-  return progress;
+  if (transfer.cleared_early) {
+    limits_.room += bytes;
+    if ((reserved_[key] -= bytes) == 0) reserved_.erase(key);
+  }
+  return transfer.moved < transfer.bytes ? device::Progress::kAdvanced : progress;
 }
 
 device::Progress P2pQueue::Send(P2pRequest& transfer) {
@@ -150,10 +159,10 @@ device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature
   executor::TileIo& io = transfer.io;
   Kind outcome = Kind::kNone;
   if (const auto waiting = unexpected_.find(key); waiting != unexpected_.end()) {
-    const auto& [signature, data, room, cleared] = waiting->second.front();
+    const auto& [signature, data, cleared_early] = waiting->second.front();
     outcome = io.Compare(link_, peer, {signature, data.size()}, expected, bytes);
     if (outcome == Kind::kNone) outcome = io.Copy(into.data(), data.data(), bytes, stores);
-    limits_.room += room;
+    limits_.room += CostOf({signature, data.size()});
     waiting->second.pop_front();
     if (waiting->second.empty()) unexpected_.erase(waiting);
   } else {
@@ -161,7 +170,8 @@ device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature
     const transport::Message* message =
         io.Peek(link_, peer, expected, transfer.eager() ? into.first(0) : into);
     if (message == nullptr) {
-      if (transfer.call.receives && !(uncleared_.empty() && cleared_.empty())) ClearRequests();
+      if (transfer.call.receives && !(pending_requests_.empty() && reserved_.empty()))
+        ClearRequestsEarly();
       return device::Progress::kBlocked;
     }
     if (KeyOf(message->signature) != key) {
@@ -178,35 +188,32 @@ device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature
 
 [[gnu::noinline]] bool P2pQueue::SetAside(const transport::Message& message) {
   const Key key = KeyOf(message.signature);
-  const auto cleared = cleared_.find(key);
-  const bool expected = cleared != cleared_.end() && !cleared->second;
-  const bool tile = IsLargeTile(message);
-  if (tile ? cleared == cleared_.end() || expected : limits_.room.load() <= 0) return false;
+  if (IsLargeTile(message) ? !reserved_.contains(key) : limits_.room.load() <= 0) return false;
   UnexpectedMessage unexpected = {message.signature, std::vector<std::byte>(message.bytes)};
-  broken_ =
-      executor::TileIo(device_).ReceiveTile(link_, 0, message, unexpected.signature,
-                                            unexpected.data, StorePolicy::kCached) != Kind::kNone;
+  executor::TileIo io(device_);
+  broken_ = io.ReceiveTile(link_, 0, message, unexpected.signature, unexpected.data,
+                           StorePolicy::kCached) != Kind::kNone;
+  device_error_ = io.reason().device_error;
   if (broken_) return false;
-  // A tile's room was taken when its request was cleared.
-  if (!tile) limits_.room -= unexpected.room = kUnexpectedOverhead + std::ssize(unexpected.data);
-  if (unexpected.data.empty() && unexpected.signature.algorithm != kClearToSend && !expected)
-    uncleared_.insert(key);
+  limits_.room -= CostOf({unexpected.signature, unexpected.data.size()});
+  const bool is_request = unexpected.data.empty() && unexpected.signature.algorithm != kClearToSend;
+  if (is_request && !cleared_by_receive_.contains(key)) pending_requests_.insert(key);
   unexpected_[key].push_back(std::move(unexpected));
   return true;
 }
 
-[[gnu::noinline]] void P2pQueue::ClearRequests() {
-  std::erase_if(uncleared_, [&](Key key) {
+[[gnu::noinline]] void P2pQueue::ClearRequestsEarly() {
+  std::erase_if(pending_requests_, [&](Key key) {
     const auto waiting = unexpected_.find(key);
     if (waiting == unexpected_.end()) return true;  // An eager receive took it for a mismatch.
     UnexpectedMessage& request = waiting->second.back();
     const int64_t bytes = BytesOf(request.signature);
-    if (bytes >= limits_.room.load() ||
-        !link_.Send(SentBy(/*receiver=*/true, request.signature), {}, {}))
-      return false;
+    request.cleared_early = bytes < limits_.room.load() &&
+                            link_.Send(SentBy(/*receiver=*/true, request.signature), {}, {});
+    if (!request.cleared_early) return false;
     limits_.room -= bytes;
-    request.room += bytes;
-    return cleared_[key] = request.cleared = true;
+    reserved_[key] += bytes;
+    return true;
   });
   link_.Progress();
 }

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "device/stream/stream.h"
 #include "hcomm/executor/tile_io.h"
 #include "hcomm/types/call.h"
@@ -40,6 +41,7 @@ struct P2pRequest : Transfer {
   bool eager() const { return bytes <= kEagerBytes; }
 
   Stage stage = eager() ? Stage::kMoving : Stage::kAnnouncing;
+  bool cleared_early = false;
   std::optional<uint64_t> ticket;
   uint64_t moved = 0;
   uint64_t send_position = 0;
@@ -100,8 +102,7 @@ class P2pQueue {
   struct UnexpectedMessage {
     transport::Signature signature;
     std::vector<std::byte> data;
-    int64_t room = 0;      // What it holds of the limit.
-    bool cleared = false;  // For a request to send.
+    bool cleared_early = false;  // For a request to send.
   };
 
   Queue& QueueOf(P2pRequest& transfer);
@@ -110,7 +111,7 @@ class P2pQueue {
   device::Progress Take(P2pRequest& transfer, const transport::Signature& expected, size_t bytes);
   bool SetAside(const transport::Message& message);
   bool SetAsideSome();
-  void ClearRequests();
+  void ClearRequestsEarly();
   device::Progress StopSending(P2pRequest& transfer);
   device::Progress Stop(P2pRequest& transfer, WaitReason::Kind kind);
 
@@ -121,11 +122,13 @@ class P2pQueue {
   P2pLimits& limits_;
   SpinLock lock_;
   bool broken_ = false;
+  absl::Status device_error_;               // If that is what broke it.
   absl::flat_hash_map<Key, Queue> queues_;  // Only those with transfers.
   std::map<Key, std::deque<UnexpectedMessage>> unexpected_;
-  std::set<Key> uncleared_;  // Those whose last unexpected message is a request that waits.
-  // Those with a clear to send under way: true if its tiles may be set aside.
-  absl::flat_hash_map<Key, bool> cleared_;
+  std::set<Key>
+      pending_requests_;  // Whose last unexpected message is a request that is not cleared.
+  absl::flat_hash_set<Key> cleared_by_receive_;  // Whose request is yet to come.
+  absl::flat_hash_map<Key, int64_t> reserved_;   // Bytes of requests that were cleared early.
 };
 
 }  // namespace hcclx::comm

@@ -70,7 +70,7 @@ class Planner {
   executor::Plan& Build(Collective collective, Algorithm algorithm, uint32_t root);
 
   static constexpr size_t kCollectives = static_cast<size_t>(Collective::kAllToAll) + 1;
-  static constexpr size_t kAlgorithms = static_cast<size_t>(Algorithm::kDoubling) + 1;
+  static constexpr size_t kAlgorithms = std::size(kAlgorithmNames);
   static constexpr size_t kRoundings = static_cast<size_t>(Rounding::kHalf) + 1;
   static constexpr size_t kDeterminisms = static_cast<size_t>(config::Determinism::kStrict) + 1;
 

@@ -47,9 +47,10 @@ void SayGoodbyeAndDelete(ControlService* service) {
 // Runs `start` on the service thread, and waits until the function that it is given is called.
 template <typename Result, typename Start>
 Result Await(transport::Reactor& reactor, const Start& start) {
-  const auto promise = std::make_shared<std::promise<Result>>();
+  auto promise = std::make_shared<std::promise<Result>>();
   std::future<Result> result = promise->get_future();
-  reactor.Post([promise, start] {
+  // If an exception loses the function, the promise breaks and the wait ends.
+  reactor.Post([promise = std::move(promise), start] {
     start([promise](Result value) { promise->set_value(std::move(value)); });
   });
   return result.get();
@@ -119,7 +120,7 @@ std::shared_ptr<health::CommHealth> ControlService::Open(health::Membership memb
   const auto announce = [this](const wire::CommFailure& failure) {
     reactor_.Post([this, failure] { ring_.Publish(failure); });
   };
-  const auto probe = [this] { reactor_.Post([this] { prober_.Wake(); }); };
+  const auto probe = [this] { prober_.WakeSoon(); };
   auto health = std::make_shared<health::CommHealth>(
       health::CommHealth::Service{peer_table_, heartbeat_timeout_, fault_injector_, announce,
                                   probe},

@@ -18,6 +18,14 @@ constexpr Duration kDrainWhileQuietFor = 20ms;
 
 }  // namespace
 
+void StallProber::WakeSoon() {
+  if (wake_posted_.exchange(true)) return;
+  reactor_.Post([this] {
+    wake_posted_ = false;
+    Wake();
+  });
+}
+
 void StallProber::Wake() {
   bool stalled = false;
   for (const auto& [id, health] : registry_.open()) {

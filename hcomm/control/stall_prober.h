@@ -2,6 +2,7 @@
 // alone, and idle while nothing is stalled.
 #pragma once
 
+#include <atomic>
 #include <set>
 
 #include "hcomm/control/heartbeat_ring.h"
@@ -19,7 +20,8 @@ class StallProber {
         ring_(ring) {}
 
   // Runs the queries of all stalls, and goes on doing so until there are none.
-  void Wake();
+  // Any thread may call this one.
+  void WakeSoon();
 
   // Reports all go to the lowest rank, so that one comparison is taken and not one per rank.
   void OnMessage(const wire::MismatchReport& mismatch_report);
@@ -33,6 +35,7 @@ class StallProber {
   void Drain(uint64_t communicator, uint32_t peer);
 
  private:
+  void Wake();
   void ReportMismatch(const wire::MismatchReport& mismatch_report);
   void AwaitFailure(const std::shared_ptr<health::CommHealth>& health,
                     const wire::CommFailure& fallback, Deadline deadline,
@@ -49,6 +52,7 @@ class StallProber {
   ControlConnections& connections_;
   CommRegistry& registry_;
   HeartbeatRing& ring_;
+  std::atomic<bool> wake_posted_{false};
   bool timer_set_ = false;
   std::set<uint64_t> comparing_;
   std::set<std::pair<uint64_t, uint32_t>> draining_;

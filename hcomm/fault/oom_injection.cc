@@ -28,10 +28,10 @@ void ArmOomInjection(const OomSettings& settings) {
   Hooks& hooks = ProcessWide<Hooks>();
   const std::lock_guard lock(hooks.mutex);
   hooks.by_kind = {Hook{settings.op}, Hook{settings.allocator}, Hook{settings.hccl}};
-  internal::oom_armed = settings.op.armed() || settings.allocator.armed() || settings.hccl.armed();
+  oom_armed = settings.op.armed() || settings.allocator.armed() || settings.hccl.armed();
 }
 
-absl::Status internal::CountTowardsOom(OomHook kind, int32_t device) {
+absl::Status CountTowardsOom(OomHook kind, int32_t device) {
   Hooks& hooks = ProcessWide<Hooks>();
   const std::lock_guard lock(hooks.mutex);
   Hook& hook = hooks.by_kind[static_cast<size_t>(kind)];

@@ -71,6 +71,8 @@ wire::Report CommHealth::Report(const wire::Query& query) const {
 
   for (const Stall& stall : stalls_) {
     constexpr int kMostWaits = 64;
+    // A peer follows only the waits of collectives.
+    if (stall.call.is_message() && !query.everything()) continue;
     if (!stall.queued() && report.waits_size() < kMostWaits) *report.add_waits() = WaitOf(stall);
   }
   for (const LinkEntry& entry : links_) {

@@ -94,7 +94,7 @@ inline constexpr const char* kAlgorithmNames[] = {"mesh",      "mesh-one-shot", 
                                                   "tree",      "tree+H-D_R",    "H-D_R"};
 
 constexpr const char* NameOf(Collective collective, Algorithm algorithm) {
-  if (algorithm > Algorithm::kDoubling) return "an unknown algorithm";
+  if (static_cast<size_t>(algorithm) >= std::size(kAlgorithmNames)) return "an unknown algorithm";
   if (collective == Collective::kAllReduce && algorithm == Algorithm::kMesh) return "mesh-two-shot";
   return kAlgorithmNames[static_cast<size_t>(algorithm)];
 }

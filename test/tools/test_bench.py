@@ -156,12 +156,12 @@ def compare(tmp_path, source_dir, build_dir):
     return results
 
 
-def test_far_hosts_sum_rightly_in_one_hop_or_with_the_fewest_bytes(compare):
+def test_far_hosts_sum_rightly_and_in_the_order_that_near_hosts_use(compare):
     require_namespaces("ip", "tuntap", "add", "probe", "mode", "tap")
     # The larger size is two tiles and a bit of the size that far hosts use.
     results = compare("--cases hosts-delay --sizes 8,33M --rounds 1")
     small, large = (m for m in results["measurements"] if m["contender"] == "hcclx")
-    assert (small["algorithm"], large["algorithm"]) == ("tree", "mesh+mesh")
+    assert (small["algorithm"], large["algorithm"]) == ("tree+H-D_R", "mesh+mesh")
     assert small["median_us"] > 1000, "the links have no delay"
 
 
@@ -172,6 +172,11 @@ def test_the_comparison_reports_ratios_beside_targets(tmp_path, compare):
     assert len(results["measurements"]) == 2 * 2 * 2 * 2  # Libraries, inputs, sizes and rounds.
     unchanged, rewritten = results["summary"]
     assert [point["target"] for point in unchanged["points"]] == [1.2, 1.5]
+    key = ("hcclx", "unchanged", 8)
+    rounds = [
+        m for m in results["measurements"] if (m["contender"], m["inputs"], m["bytes"]) == key
+    ]
+    assert unchanged["points"][0]["ours"]["median_us"] == sum(m["median_us"] for m in rounds) / 2
     for point in unchanged["points"] + rewritten["points"]:
         assert point["speedup"] == point["peer"]["median_us"] / point["ours"]["median_us"]
         assert f"**{point['speedup']:.2f}**" in (tmp_path / "results.md").read_text()

@@ -39,7 +39,7 @@ Secret Hmac(const Secret& key, absl::string_view text) {
 Proof Prove(Prover prover, const Secret& secret, const Hello& hello, const Nonce& challenge) {
   std::string text(1, static_cast<char>(prover));
   text.append(reinterpret_cast<const char*>(&hello), offsetof(Hello, proof));
-  text.append(challenge.begin(), challenge.end());
+  text.append(reinterpret_cast<const char*>(challenge.data()), challenge.size());
   return Hmac(secret, text);
 }
 
