@@ -44,7 +44,7 @@ void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes) {
   CopyAhead</*kClaims=*/false>(to, from, bytes);
 }
 
-bool CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes) {
+bool CopyAndPrefetchForWrite(std::byte* to, const std::byte* from, size_t bytes) {
   if (prefetching_pays) CopyAhead</*kClaims=*/true>(to, from, bytes);
   return prefetching_pays;
 }

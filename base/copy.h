@@ -50,7 +50,7 @@ void PrefetchingCopy(std::byte* to, const std::byte* from, size_t bytes);
 
 // The same, but takes the source's lines out of other cores' caches, ready to be overwritten. Does
 // nothing, and returns false, where that would not pay.
-bool CopyAndClaim(std::byte* to, const std::byte* from, size_t bytes);
+bool CopyAndPrefetchForWrite(std::byte* to, const std::byte* from, size_t bytes);
 
 void StreamingCopy(std::byte* to, const std::byte* from, size_t bytes);
 

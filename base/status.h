@@ -34,6 +34,14 @@ std::string LimitHint(int cause);
 HcclResult HcclCodeOf(const absl::Status& status);
 aclError AclCodeOf(const absl::Status& status);
 
+// Stores the value, or else returns the error.
+template <typename Target, typename T>
+absl::Status Assign(Target& target, absl::StatusOr<T> result) {
+  if (!result.ok()) return result.status();
+  target = *std::move(result);
+  return absl::OkStatus();
+}
+
 }  // namespace hcclx::inline base
 
 #define HCCLX_RETURN_IF_ERROR(expression)                                            \

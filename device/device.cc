@@ -7,7 +7,6 @@
 
 #include "base/log.h"
 #include "device/memory/arena.h"
-#include "device/memory/host_memory.h"
 
 namespace hcclx::device {
 namespace {
@@ -16,7 +15,7 @@ class Host final : public Device {
  public:
   Host()
       : Device({.is_host = true,
-                .inline_bytes = (16 << 10) + 1,
+                .caller_runs_below = (16 << 10) + 1,
                 .zero_copy_bytes = 2 << 10,
                 .bytes_per_poll = 4 << 20}) {
     Log(LogLevel::kDebug, "the host reduces with its ", FastestKernels().name, " kernels");

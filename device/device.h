@@ -40,7 +40,7 @@ class Device {
  public:
   struct Traits {
     bool is_host;
-    uint64_t inline_bytes;  // Smaller calls start on the caller's thread.
+    uint64_t caller_runs_below;  // Smaller calls start on the caller's thread.
     uint64_t
         zero_copy_bytes;    // Smaller payloads are staged: that is quicker than awaiting the peer.
     size_t bytes_per_poll;  // About a millisecond of copying.
@@ -59,8 +59,8 @@ class Device {
   // Aligned to at least 64 bytes. Fails with ACL_ERROR_RT_MEMORY_ALLOCATION.
   virtual absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes, MemorySpace space) = 0;
   virtual absl::StatusOr<MemoryInfo> GetMemoryInfo() = 0;
-  // Gives the driver what has been freed, waiting up to `patience` for peers to close it.
-  virtual void ReleaseFreed(Duration /*patience*/) {}
+  // Gives the driver what has been freed, waiting up to `timeout` for peers to close it.
+  virtual void ReleaseFreed(Duration /*timeout*/) {}
   // Whether the device's driver allocated or pinned the memory.
   virtual bool IsDriverMemory(const void* /*data*/) { return false; }
 
@@ -72,6 +72,9 @@ class Device {
 };
 
 Device& HostDevice();
+// What the machine and this process's control groups allow, less a margin for everything else.
+// Going past it would not fail but wake the kernel's OOM killer.
+MemoryInfo ReadHostMemory();
 
 // Working memory that grows, and loses its contents when it does.
 class DeviceBuffer {

@@ -15,13 +15,13 @@ class Gpu : public Device {
   // No call starts inline, because its caller would have to wait for the GPU.
   Gpu()
       : Device({.is_host = false,
-                .inline_bytes = 0,
+                .caller_runs_below = 0,
                 .zero_copy_bytes = 0,
                 .bytes_per_poll = 256 << 20}) {}
 
   absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes, MemorySpace space) final;
   // It waits for all work on the GPU, so calls avoid it.
-  void ReleaseFreed(Duration patience) final;
+  void ReleaseFreed(Duration timeout) final;
 
   // The driver's own blocks, on the GPU or `pinned` on the host, which Allocate divides.
   virtual absl::StatusOr<std::byte*> AllocateBlock(size_t bytes, bool pinned) = 0;

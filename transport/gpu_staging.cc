@@ -1,4 +1,4 @@
-#include "transport/gpu_staging.h"
+#include "transport/transport.h"
 
 #include <cstring>
 

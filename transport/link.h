@@ -2,6 +2,8 @@
 // link at a time. A call that returns false or null should be repeated later; `failure` tells
 // whether that is hopeless.
 //
+// A reply is a sum that the receiver of a tile writes back, straight into its sender's output.
+//
 // Zero-copy access. A sender may offer its own memory instead of a copy (ZeroCopy). The receiver
 // touches it only between BeginPeerAccess and EndPeerAccess, and then releases the message, which
 // lets the sender's Flush succeed. An end whose call fails calls RevokePeerAccess. After that:
@@ -20,7 +22,7 @@
 
 namespace hcclx::transport {
 
-// A link takes this many messages that its peer has not released.
+// A link takes at least this many messages that its peer has not released.
 inline constexpr uint32_t kSlotDepth = 4;
 
 // What a rank believes that it is doing. Every message carries it, and every receiver compares it.
@@ -65,7 +67,7 @@ struct ZeroCopy {
   // For any but the receiver, the sender must call Progress whenever it waits, for whatever reason.
   Copier copier = Copier::kReceiver;
   StorePolicy stores = StorePolicy::kCached;  // For the call's size.
-  std::byte* reply = nullptr;                 // Where the answer belongs.
+  std::byte* reply = nullptr;                 // Where the reply belongs.
   std::span<const std::byte> output;  // The call's, around `reply`. A failure leaves it undefined.
 };
 

@@ -74,7 +74,7 @@ struct LinkConnector::Protocol {
   static awaitable<void> Dial(LinkConnector& self, Key key, const Endpoint& peer, uint64_t bytes) {
     const auto [communicator, rank, traffic_class] = key;
     Socket socket(self.reactor_);
-    const Connector connector = {
+    const ConnectRequest connector = {
         .address = bytes > 0 ? peer.local : peer.network,
         .hello = {.purpose = traffic_class, .from = self.self_.rank, .communicator = communicator},
         .secret = self.secret_};

@@ -8,22 +8,28 @@
 
 namespace hcclx::transport {
 
-class Transport {
- public:
-  virtual ~Transport() = default;
-
-  virtual const char* name() const = 0;
-  virtual bool uses_network() const = 0;
-  virtual bool Reaches(const Endpoint& self, const Endpoint& peer) const = 0;
-
+struct Transport {
+  const char* name;
+  bool uses_network;
+  bool (*reaches)(const Endpoint& self, const Endpoint& peer);
   // Touches nothing until the link is opened. The connector and endpoints must outlive the link.
-  virtual std::unique_ptr<Link> Connect(LinkConnector& connector, const LinkSpec& spec) const = 0;
+  std::unique_ptr<Link> (*connect)(LinkConnector& connector, const LinkSpec& spec);
 };
 
-// Every backend, fastest first.
-std::span<const Transport* const> Transports();
+// Through memory that both ranks map, between threads or processes of one server.
+std::unique_ptr<Link> ConnectDma(LinkConnector& connector, const LinkSpec& spec);
+// A dma link whose payloads stay in GPU memory. Its descriptors carry only where they are.
+std::unique_ptr<Link> ConnectGpuDma(LinkConnector& connector, const LinkSpec& spec);
+// Polled by whoever runs the call.
+std::unique_ptr<Link> ConnectTcp(LinkConnector& connector, const LinkSpec& spec);
+// Lets a link that moves host memory carry a GPU's, through pinned buffers that kernels read and
+// write directly. The link's queue and the socket drain while the GPU works on the next tile.
+std::unique_ptr<Link> StageForGpu(std::unique_ptr<Link> link, const LinkSpec& spec);
 
-// The fastest backend that reaches the peer, among those that `wanted` ("auto" or a name) allows;
+// Every transport, fastest first.
+std::span<const Transport> Transports();
+
+// The fastest transport that reaches the peer, among those that `wanted` ("auto" or a name) allows;
 // null if there is none.
 const Transport* ChooseTransport(absl::string_view wanted, const Endpoint& self,
                                  const Endpoint& peer);

@@ -132,8 +132,8 @@ class CudaGpu final : public Gpu {
     const Current current(*this);
     void* host = nullptr;
     CUdeviceptr gpu_memory = 0;
-    constexpr unsigned kForEveryCard = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-    const CUresult result = pinned ? driver_.cuMemHostAlloc(&host, bytes, kForEveryCard)
+    constexpr unsigned kForEveryGpu = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+    const CUresult result = pinned ? driver_.cuMemHostAlloc(&host, bytes, kForEveryGpu)
                                    : driver_.cuMemAlloc(&gpu_memory, bytes);
     HCCLX_RETURN_IF_ERROR(
         Check(result, absl::StrCat("allocate ", bytes, pinned ? " pinned bytes" : " bytes")));

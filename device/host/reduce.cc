@@ -1,6 +1,5 @@
 #include "device/host/reduce.h"
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -260,8 +259,8 @@ using Row = std::array<ReduceKernel, 7>;
 template <typename T, class Unsigned = Native<hwy::MakeUnsigned<T>>>
 constexpr Row kIntegerRow = {Kernel<Unsigned, Sum>::Run,
                              Kernel<Unsigned, Product>::Run,
-                             Kernel<Native<T>, Largest>::Run,
-                             Kernel<Native<T>, Smallest>::Run,
+                             Kernel<Native<T>, Maximum>::Run,
+                             Kernel<Native<T>, Minimum>::Run,
                              Bitwise<T, BitAnd>,
                              Bitwise<T, BitOr>,
                              Bitwise<T, BitXor>};
@@ -273,8 +272,8 @@ void Float(Sources sources, Destinations destinations, size_t count, StorePolicy
 }
 
 template <class Format>
-constexpr Row kFloatRow = {Float<Format, Sum>, Float<Format, Product>, Float<Format, Largest>,
-                           Float<Format, Smallest>};
+constexpr Row kFloatRow = {Float<Format, Sum>, Float<Format, Product>, Float<Format, Maximum>,
+                           Float<Format, Minimum>};
 
 // In the order of HcclDataType.
 constexpr Row kRows[] = {kIntegerRow<int8_t>,   kIntegerRow<int16_t>,      kIntegerRow<int32_t>,

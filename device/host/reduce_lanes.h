@@ -54,7 +54,7 @@ struct Product {
 
 // Between +0 and -0 these two keep the left one. x86's instruction does just that, and also keeps a
 // NaN on the left; Arm's does neither.
-struct Largest {
+struct Maximum {
   template <class V>
   static HWY_INLINE V Apply(V a, V b) {
     if constexpr (!kIsFloat<V>) {
@@ -65,7 +65,7 @@ struct Largest {
   }
 };
 
-struct Smallest {
+struct Minimum {
   template <class V>
   static HWY_INLINE V Apply(V a, V b) {
     if constexpr (!kIsFloat<V>) {

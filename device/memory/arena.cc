@@ -17,9 +17,9 @@
 #include "base/fd.h"
 #include "base/lifetime.h"
 #include "base/log.h"
+#include "device/device.h"
 #include "device/memory/allocations.h"
 #include "device/memory/free_space.h"
-#include "device/memory/host_memory.h"
 #include "device/memory/virtual_memory.h"
 
 namespace hcclx::device {
@@ -35,7 +35,7 @@ constexpr uint64_t kAliasBytes = 4096;
 constexpr uint64_t kSmallestWithOwnPages = kAliasBytes / 2;
 // In huge pages, equal offsets mean equal cache sets, so large buffers start at different ones.
 constexpr uint64_t kColourStride = kAliasBytes + 1024;
-constexpr uint64_t kColours = 12;
+constexpr uint64_t kCacheOffsets = 12;
 constexpr uint64_t kCacheBytes = 64 * kMiB;
 constexpr size_t kCacheBlocks = 64;
 // Free memory is looked up whenever this much more has been asked for. It is below the margin that
@@ -185,7 +185,8 @@ class Arena {
 
   absl::StatusOr<Block> NewBlock(uint64_t bytes, bool aligned, std::unique_lock<std::mutex>& lock) {
     const bool huge = aligned || bytes >= kHugePageBytes;
-    const uint64_t cache_offset = huge && !aligned ? next_colour_++ % kColours * kColourStride : 0;
+    const uint64_t cache_offset =
+        huge && !aligned ? next_colour_++ % kCacheOffsets * kColourStride : 0;
     const uint64_t unit = bytes >= kSmallestWithOwnPages ? kAliasBytes : kGranule;
     const std::optional<Extent> extent =
         free_.Take(RoundUp(cache_offset + bytes, unit), huge ? kHugePageBytes : unit);

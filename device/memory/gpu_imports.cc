@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <vector>
 
 #include "base/fd.h"
@@ -54,7 +53,7 @@ GpuImports::~GpuImports() {
   if (!keeps_locks_) close(arena_);
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> GpuImports::Open(const SharedPlace& place,
+absl::StatusOr<std::shared_ptr<std::byte>> GpuImports::Open(const GpuIpcAddress& place,
                                                             size_t bytes) {
   const std::lock_guard lock(mutex_);
   if (!opened_.contains(place.id)) HCCLX_RETURN_IF_ERROR(OpenBlock(place));
@@ -67,7 +66,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> GpuImports::Open(const SharedPlace& p
   return std::shared_ptr<std::byte>(block.base, block.base.get() + place.offset);
 }
 
-absl::Status GpuImports::OpenBlock(const SharedPlace& place) {
+absl::Status GpuImports::OpenBlock(const GpuIpcAddress& place) {
   CloseFreed();
   // The first look keeps us from unlocking a record that a newer block has taken over.
   if (Read(place.record).id != place.id) return absl::OkStatus();

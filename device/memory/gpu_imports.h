@@ -27,7 +27,7 @@ class GpuImports {
   GpuImports& operator=(const GpuImports&) = delete;
 
   // Keeps its block open, and must not outlive this. Null if the owner has freed the block.
-  absl::StatusOr<std::shared_ptr<std::byte>> Open(const SharedPlace& place, size_t bytes);
+  absl::StatusOr<std::shared_ptr<std::byte>> Open(const GpuIpcAddress& place, size_t bytes);
 
  private:
   struct Opened {
@@ -36,7 +36,7 @@ class GpuImports {
     std::shared_ptr<std::byte> base;
   };
 
-  absl::Status OpenBlock(const SharedPlace& place);
+  absl::Status OpenBlock(const GpuIpcAddress& place);
   void CloseFreed();
   ExportRecord Read(uint64_t record) const;
   bool Lock(uint64_t record, int16_t type) const;

@@ -106,17 +106,17 @@ class Blocks {
     return all;
   }
 
-  absl::StatusOr<SharedPlace> Share(const void* data, size_t bytes) {
+  absl::StatusOr<GpuIpcAddress> Share(const void* data, size_t bytes) {
     const std::lock_guard lock(mutex_);
     Block* block = Holding(data, bytes);
-    if (block == nullptr || block->space != MemorySpace::kDevice) return SharedPlace();
+    if (block == nullptr || block->space != MemorySpace::kDevice) return GpuIpcAddress();
     if (block->record == nullptr) {
       HCCLX_ASSIGN_OR_RETURN(const IpcHandle handle, block->gpu->Export(block->base));
       HCCLX_ASSIGN_OR_RETURN(const auto memory, ArenaAllocate(sizeof(ExportRecord)));
       block->record = {memory, new (memory.get()) ExportRecord{++last_id_, block->bytes, handle}};
     }
-    return SharedPlace{block->record_offset(), block->record->id,
-                       static_cast<uint64_t>(static_cast<const std::byte*>(data) - block->base)};
+    return GpuIpcAddress{block->record_offset(), block->record->id,
+                         static_cast<uint64_t>(static_cast<const std::byte*>(data) - block->base)};
   }
 
  private:
@@ -150,8 +150,8 @@ absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Allocate(size_t bytes, MemorySpa
                                     [](std::byte* freed) { Blocks::Get().Free(freed); });
 }
 
-void Gpu::ReleaseFreed(Duration patience) {
-  const Deadline deadline = After(patience);
+void Gpu::ReleaseFreed(Duration timeout) {
+  const Deadline deadline = After(timeout);
   for (Backoff backoff;; backoff.Pause()) {
     const bool last = Blocks::Get().ReturnFreed() || Clock::now() >= deadline;
     GpuImports::CloseAllFreed();
@@ -159,7 +159,7 @@ void Gpu::ReleaseFreed(Duration patience) {
   }
 }
 
-absl::StatusOr<SharedPlace> ShareGpuMemory(const void* data, size_t bytes) {
+absl::StatusOr<GpuIpcAddress> ShareGpuMemory(const void* data, size_t bytes) {
   return Blocks::Get().Share(data, bytes);
 }
 

@@ -17,13 +17,13 @@ struct ExportRecord {
   IpcHandle handle;
 };
 
-struct SharedPlace {
+struct GpuIpcAddress {
   uint64_t record = 0;  // Its offset in the arena.
   uint64_t id = 0;      // Unique in the process; zero for no place.
   uint64_t offset = 0;
 };
 
 // No place for memory that is not ours: its owner could free it while a peer has it open.
-absl::StatusOr<SharedPlace> ShareGpuMemory(const void* data, size_t bytes);
+absl::StatusOr<GpuIpcAddress> ShareGpuMemory(const void* data, size_t bytes);
 
 }  // namespace hcclx::device

@@ -1,4 +1,4 @@
-#include "device/memory/host_memory.h"
+#include "device/device.h"
 
 #include <unistd.h>
 

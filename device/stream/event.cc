@@ -7,7 +7,7 @@
 
 namespace hcclx::device {
 
-struct EventMark {
+struct EventRecord {
   enum class Stage : uint8_t { kUnrecorded, kQueued, kReached, kDropped };
 
   // Polls the recording stream once, so that a waiter needs no other thread.
@@ -28,11 +28,11 @@ struct EventMark {
 
 namespace {
 
-using Stage = EventMark::Stage;
+using Stage = EventRecord::Stage;
 
 class RecordTask : public Task {
  public:
-  RecordTask(Stream& stream, std::shared_ptr<EventMark> mark)
+  RecordTask(Stream& stream, std::shared_ptr<EventRecord> mark)
       : stream_(stream), mark_(std::move(mark)) {
     mark_->stream = stream.weak_from_this();
     mark_->stage = Stage::kQueued;
@@ -56,12 +56,12 @@ class RecordTask : public Task {
 
  private:
   Stream& stream_;
-  std::shared_ptr<EventMark> mark_;
+  std::shared_ptr<EventRecord> mark_;
 };
 
 class WaitTask : public Task {
  public:
-  explicit WaitTask(std::shared_ptr<EventMark> mark) : mark_(std::move(mark)) {}
+  explicit WaitTask(std::shared_ptr<EventRecord> mark) : mark_(std::move(mark)) {}
 
   Progress Poll(absl::Status& error) override {
     const bool advanced = mark_->PollOnce() != Progress::kBlocked;
@@ -72,12 +72,12 @@ class WaitTask : public Task {
   }
 
  private:
-  std::shared_ptr<EventMark> mark_;
+  std::shared_ptr<EventRecord> mark_;
 };
 
 class ResetTask : public Task {
  public:
-  explicit ResetTask(std::shared_ptr<EventMark> mark) : mark_(std::move(mark)) {}
+  explicit ResetTask(std::shared_ptr<EventRecord> mark) : mark_(std::move(mark)) {}
 
   Progress Poll(absl::Status& /*error*/) override {
     mark_->reset = true;
@@ -85,13 +85,13 @@ class ResetTask : public Task {
   }
 
  private:
-  std::shared_ptr<EventMark> mark_;
+  std::shared_ptr<EventRecord> mark_;
 };
 
 }  // namespace
 
 Event::~Event() {
-  for (const std::shared_ptr<EventMark>& mark : unrecorded_) {
+  for (const std::shared_ptr<EventRecord>& mark : unrecorded_) {
     mark->failure =
         AclError(ACL_ERROR_RT_EVENT_NOT_COMPLETE,
                  "the stream waited for an event that was destroyed without being recorded");
@@ -102,7 +102,7 @@ Event::~Event() {
 absl::Status Event::Record(Stream& stream) {
   std::unique_lock lock(mutex_);
   const bool awaited = !unrecorded_.empty();
-  const auto mark = awaited ? unrecorded_.front() : std::make_shared<EventMark>();
+  const auto mark = awaited ? unrecorded_.front() : std::make_shared<EventRecord>();
   HCCLX_ASSIGN_OR_RETURN(mark->position, stream.Enqueue<RecordTask>(stream, mark));
   latest_ = mark;
   if (awaited) {
@@ -138,20 +138,20 @@ absl::Status Event::MakeStreamWait(Stream& stream) {
     return AclError(ACL_ERROR_RT_PARAM_INVALID,
                     "an event from aclrtCreateEvent must be recorded before a stream waits for it");
   }
-  const auto mark = std::make_shared<EventMark>();
+  const auto mark = std::make_shared<EventRecord>();
   HCCLX_RETURN_IF_ERROR(stream.Enqueue<WaitTask>(mark).status());
   unrecorded_.push_back(mark);
   current_ = mark;
   return absl::OkStatus();
 }
 
-std::shared_ptr<EventMark> Event::Latest() {
+std::shared_ptr<EventRecord> Event::Latest() {
   const std::lock_guard lock(mutex_);
   return latest_;
 }
 
 absl::StatusOr<bool> Event::IsComplete() {
-  const std::shared_ptr<EventMark> mark = Latest();
+  const std::shared_ptr<EventRecord> mark = Latest();
   if (!mark) return kind_ == Kind::kEx;
   while (mark->PollOnce(&Stream::PollOrWake) == Progress::kDone) {
   }
@@ -161,7 +161,7 @@ absl::StatusOr<bool> Event::IsComplete() {
 }
 
 absl::Status Event::Synchronize(Deadline deadline) {
-  const std::shared_ptr<EventMark> mark = Latest();
+  const std::shared_ptr<EventRecord> mark = Latest();
   if (!mark) return absl::OkStatus();
   if (const std::shared_ptr<Stream> stream = mark->stream.lock())
     stream->WaitFor(mark->position, deadline);
@@ -175,7 +175,7 @@ absl::StatusOr<Clock::time_point> Event::Timestamp() {
     return AclError(ACL_ERROR_RT_PARAM_INVALID,
                     "the event was created without ACL_EVENT_TIME_LINE");
   }
-  const std::shared_ptr<EventMark> mark = Latest();
+  const std::shared_ptr<EventRecord> mark = Latest();
   if (!mark) return AclError(ACL_ERROR_RT_INTERNAL_ERROR, "the event has never been recorded");
   if (mark->stage == Stage::kReached) return mark->time;
   return AclError(ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID,

@@ -14,7 +14,7 @@
 namespace hcclx::device {
 
 // One record: a place in a stream.
-struct EventMark;
+struct EventRecord;
 
 class Event {
  public:
@@ -39,15 +39,15 @@ class Event {
   static absl::StatusOr<Duration> Elapsed(Event& start, Event& end);
 
  private:
-  std::shared_ptr<EventMark> Latest();
+  std::shared_ptr<EventRecord> Latest();
   absl::StatusOr<Clock::time_point> Timestamp();
 
   const Kind kind_;
   const uint32_t flags_;
   std::mutex mutex_;
-  std::shared_ptr<EventMark> latest_;
-  std::shared_ptr<EventMark> current_;  // What a wait would wait for; null after a reset.
-  std::deque<std::shared_ptr<EventMark>> unrecorded_;  // Waited for, oldest first.
+  std::shared_ptr<EventRecord> latest_;
+  std::shared_ptr<EventRecord> current_;  // What a wait would wait for; null after a reset.
+  std::deque<std::shared_ptr<EventRecord>> unrecorded_;  // Waited for, oldest first.
 };
 
 }  // namespace hcclx::device

@@ -17,8 +17,8 @@ using std::chrono_literals::operator""ms;
 constexpr uint64_t kSpareNodes = 64;
 // Waking the worker costs more than a small collective, so it looks in by itself, and the less
 // often the longer it finds nothing to do.
-constexpr Duration kFirstLook = 500us;
-constexpr Duration kRarestLook = 8ms;
+constexpr Duration kMinPollInterval = 500us;
+constexpr Duration kMaxPollInterval = 8ms;
 constexpr Duration kParkAfter = 50ms;
 // A wait that follows its enqueue this soon shows that the worker was not needed.
 constexpr Duration kPrompt = 20us;
@@ -32,17 +32,17 @@ struct ThreadStreams {
   void Add(Stream& stream) {
     latest = &stream;
     std::erase_if(all, [&](const std::weak_ptr<Stream>& weak) {
-      const std::shared_ptr<Stream> fed = weak.lock();
-      return !fed || fed.get() == &stream || fed->idle();
+      const std::shared_ptr<Stream> streams = weak.lock();
+      return !streams || streams.get() == &stream || streams->idle();
     });
     all.push_back(stream.weak_from_this());
   }
 
-  bool Help() const {
+  bool PollAll() const {
     bool advanced = false;
     for (const std::weak_ptr<Stream>& weak : all) {
-      const std::shared_ptr<Stream> fed = weak.lock();
-      if (fed && fed->PollOnce() != Progress::kBlocked) advanced = true;
+      const std::shared_ptr<Stream> streams = weak.lock();
+      if (streams && streams->PollOnce() != Progress::kBlocked) advanced = true;
     }
     return advanced;
   }
@@ -70,7 +70,7 @@ Stream::~Stream() {
   while (oldest_ != nullptr) delete std::exchange(oldest_, oldest_->next.load());
 }
 
-absl::Status Stream::Refusal() {
+absl::Status Stream::RejectionStatus() {
   if (closed_) return AclError(ACL_ERROR_RT_PARAM_INVALID, "the stream has been destroyed");
   return PeekError();
 }
@@ -100,8 +100,8 @@ uint64_t Stream::Publish(std::unique_lock<SpinLock>& lock) {
   lock.unlock();
   if (polled_) return position;
 
-  if (ThreadStreams& fed = PerThread<ThreadStreams>(); fed.latest != this) [[unlikely]]
-    fed.Add(*this);
+  if (ThreadStreams& streams = PerThread<ThreadStreams>(); streams.latest != this) [[unlikely]]
+    streams.Add(*this);
   if (wake) WakeWorker();
   return position;
 }
@@ -187,8 +187,8 @@ bool Stream::KeepWaiting(uint64_t position, Deadline deadline) {
     const Progress progress = PollOnce();
     if (completed() >= position) return true;
     if (deadline != kNever && Clock::now() >= deadline) return false;
-    const ThreadStreams& fed = PerThread<ThreadStreams>();
-    if (progress != Progress::kBlocked || (fed.all.size() > 1 && fed.Help())) {
+    const ThreadStreams& streams = PerThread<ThreadStreams>();
+    if (progress != Progress::kBlocked || (streams.all.size() > 1 && streams.PollAll())) {
       backoff.Reset();
     } else {
       backoff.Pause();
@@ -217,12 +217,12 @@ void Stream::WakeWorker() {
 }
 
 void Stream::Work() {
-  Duration interval = kFirstLook;
+  Duration interval = kMinPollInterval;
   Duration quiet{};
   bool parked = false;
   while (!closed_) {
     const uint64_t seen_enqueued = enqueued();
-    const uint64_t seen_visits = visits_.load(std::memory_order_relaxed);
+    const uint64_t seen_visits = wait_count_.load(std::memory_order_relaxed);
     const bool was_idle = idle();
     std::unique_lock lock(mutex_);
     const auto called = [&] { return woken_ || closed_; };
@@ -234,12 +234,12 @@ void Stream::Work() {
     const bool woken = std::exchange(woken_, false);
     lock.unlock();
 
-    const bool attended = waiters_.load(std::memory_order_relaxed) > 0 ||
-                          visits_.load(std::memory_order_relaxed) != seen_visits;
-    const bool abandoned = !was_idle && !attended && !idle();
+    const bool has_waiter = waiters_.load(std::memory_order_relaxed) > 0 ||
+                            wait_count_.load(std::memory_order_relaxed) != seen_visits;
+    const bool abandoned = !was_idle && !has_waiter && !idle();
     if (abandoned) eager_ = true;
     if (woken || abandoned) RunOnWorker();
-    interval = woken || abandoned ? kFirstLook : std::min(interval * 2, kRarestLook);
+    interval = woken || abandoned ? kMinPollInterval : std::min(interval * 2, kMaxPollInterval);
     // A thread that waits wakes the worker if it leaves work behind. Reading the count by a write
     // makes that thread see every task that the worker has seen.
     const auto unneeded = [&] {

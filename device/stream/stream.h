@@ -53,22 +53,22 @@ class Stream : public std::enable_shared_from_this<Stream> {
   absl::StatusOr<uint64_t> Enqueue(Args&&... args) {
     std::unique_lock lock(queue_lock_);
     if (stopped()) [[unlikely]] {
-      return Refusal();
+      return RejectionStatus();
     }
     Construct<T>(std::forward<Args>(args)...);
     return Publish(lock);
   }
 
-  // Like Enqueue, but if `at_once` and the stream is idle, the caller polls the task first. Only a
-  // task that this does not end is shown to `before_queueing` and queued.
+  // Like Enqueue, but if `try_inline` and the stream is idle, the caller polls the task first. Only
+  // a task that this does not end is shown to `before_queueing` and queued.
   template <typename T, typename Hook, typename... Args>
-  absl::Status Start(bool at_once, const Hook& before_queueing, Args&&... args) {
+  absl::Status RunOrEnqueue(bool try_inline, const Hook& before_queueing, Args&&... args) {
     std::unique_lock lock(queue_lock_);
     if (stopped()) [[unlikely]] {
-      return Refusal();
+      return RejectionStatus();
     }
     T& task = Construct<T>(std::forward<Args>(args)...);
-    if (at_once && idle() && Poll(task) == Progress::kDone) {
+    if (try_inline && idle() && Poll(task) == Progress::kDone) {
       task.~T();
     } else {
       before_queueing(task);
@@ -92,7 +92,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     // Waiting for what is already done attends to nothing that is queued behind it.
     const bool reached = completed() >= position;
     if (reached && !idle()) return true;
-    visits_.store(visits_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    wait_count_.store(wait_count_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     if (reached && !eager_.load(std::memory_order_relaxed)) return true;
     return Wait(position, deadline);
   }
@@ -157,7 +157,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
     return progress;
   }
 
-  absl::Status Refusal();
+  absl::Status RejectionStatus();
   Node* SpareNode();
   uint64_t Publish(std::unique_lock<SpinLock>& lock);
   Progress PollFirst(bool on_worker);
@@ -188,7 +188,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::atomic<bool> failed_{false};
 
   std::atomic<int> waiters_{0};
-  std::atomic<uint64_t> visits_{0};  // Changes whenever a thread comes to wait.
+  std::atomic<uint64_t> wait_count_{0};  // Changes whenever a thread comes to wait.
   // Set once the program has left work unattended: then every enqueue wakes the worker.
   std::atomic<bool> eager_{false};
   std::atomic<Clock::time_point> woken_at_{};

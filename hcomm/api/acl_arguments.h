@@ -22,7 +22,7 @@ inline absl::StatusOr<Deadline> DeadlineAfterMs(int32_t timeout_ms,
 // The stream that a task of the user's is about to go on.
 inline absl::StatusOr<device::Stream*> StreamForTask(aclrtStream handle) {
   HCCLX_ASSIGN_OR_RETURN(context::DeviceStream* const stream, context::ResolveOwnStream(handle));
-  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kOp, stream->context().device()));
+  HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kOp, stream->context().device));
   return stream;
 }
 

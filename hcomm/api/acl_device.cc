@@ -31,8 +31,7 @@ extern "C" {
 aclError aclrtGetDeviceCount(uint32_t* count) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(count);
-    HCCLX_ASSIGN_OR_RETURN(*count, context::DeviceCount());
-    return absl::OkStatus();
+    return Assign(*count, context::DeviceCount());
   });
 }
 
@@ -55,8 +54,7 @@ aclError aclrtSetDevice(int32_t device) {
 aclError aclrtGetDevice(int32_t* device) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(device);
-    HCCLX_ASSIGN_OR_RETURN(*device, context::CurrentDevice());
-    return absl::OkStatus();
+    return Assign(*device, context::CurrentDevice());
   });
 }
 
@@ -101,8 +99,7 @@ aclError aclrtGetRunMode(aclrtRunMode* mode) {
 aclError aclrtCreateContext(aclrtContext* context, int32_t device) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(context);
-    HCCLX_ASSIGN_OR_RETURN(*context, context::CreateContext(device));
-    return absl::OkStatus();
+    return Assign(*context, context::CreateContext(device));
   });
 }
 
@@ -124,7 +121,7 @@ aclError aclrtGetCurrentContext(aclrtContext* context) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ACL_REQUIRE(context);
     HCCLX_ASSIGN_OR_RETURN(const auto current, context::CurrentContext());
-    *context = current->handle();
+    *context = current->handle;
     return absl::OkStatus();
   });
 }

@@ -57,7 +57,7 @@ absl::Status CheckCopy(void* destination, size_t room, const void* source, size_
 // The host for a thread with no context.
 device::Device& CurrentBackend() {
   const context::ThreadBinding& binding = context::ThisThreadsBinding();
-  return binding.live() ? binding.context->backend() : device::HostDevice();
+  return binding.live() ? binding.context->backend : device::HostDevice();
 }
 
 absl::Status Register(absl::StatusOr<std::shared_ptr<std::byte>> memory, size_t size,
@@ -85,7 +85,7 @@ aclError aclrtMalloc(void** pointer, size_t size, aclrtMemMallocPolicy policy) {
     HCCLX_RETURN_IF_ERROR(CheckEnum("policy", policy & 0xff, ACL_MEM_MALLOC_HUGE1G_ONLY_P2P));
     HCCLX_RETURN_IF_ERROR(CheckAllocation(pointer, size));
     HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kAllocator,
-                                                  context::ThisThreadsBinding().context->device()));
+                                                  context::ThisThreadsBinding().context->device));
     // Ascend chips pad too, so a small overrun by the host hits no neighbour. The max stops a wrap.
     const size_t padded = std::max(size, device::RoundUp(size, kPadding) + kPadding);
     return Register(CurrentBackend().Allocate(padded, device::MemorySpace::kDevice), size, pointer);
@@ -186,8 +186,7 @@ aclError aclrtReserveMemAddress(void** address, size_t size, size_t alignment, v
     }
     if (flags > 1)
       return AclError(ACL_ERROR_INVALID_PARAM, "flags is ", flags, "; it must be 0 or 1");
-    HCCLX_ASSIGN_OR_RETURN(*address, device::ReserveRange(size, expected));
-    return absl::OkStatus();
+    return Assign(*address, device::ReserveRange(size, expected));
   });
 }
 
@@ -210,8 +209,7 @@ aclError aclrtMallocPhysical(aclrtDrvMemHandle* handle, size_t size,
       return AclError(ACL_ERROR_RT_INVALID_DEVICEID, "there is no device ",
                       properties->location.id);
     }
-    HCCLX_ASSIGN_OR_RETURN(*handle, device::AllocatePhysical(size));
-    return absl::OkStatus();
+    return Assign(*handle, device::AllocatePhysical(size));
   });
 }
 

@@ -12,8 +12,7 @@ namespace {
 
 absl::Status Create(aclrtStream* stream) {
   HCCLX_ACL_REQUIRE(stream);
-  HCCLX_ASSIGN_OR_RETURN(*stream, context::CreateStream());
-  return absl::OkStatus();
+  return Assign(*stream, context::CreateStream());
 }
 
 absl::Status Synchronize(aclrtStream handle, Deadline deadline) {
@@ -53,8 +52,7 @@ aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t /*priority*/,
 HcclResult HcclxCreatePolledStream(aclrtStream* stream) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(stream);
-    HCCLX_ASSIGN_OR_RETURN(*stream, context::CreateStream(/*polled=*/true));
-    return absl::OkStatus();
+    return Assign(*stream, context::CreateStream(/*polled=*/true));
   });
 }
 
@@ -123,7 +121,7 @@ aclError aclrtLaunchCallback(aclrtCallback function, void* argument, aclrtCallba
 aclError aclrtSubscribeReport(uint64_t thread, aclrtStream handle) {
   return AclCall(__func__, [&]() -> absl::Status {
     HCCLX_ASSIGN_OR_RETURN(context::DeviceStream* const stream, context::ResolveStream(handle));
-    return device::Subscribe(thread, *stream, stream->context().device());
+    return device::Subscribe(thread, *stream, stream->context().device);
   });
 }
 

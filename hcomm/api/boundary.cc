@@ -1,11 +1,11 @@
 #include "hcomm/api/boundary.h"
 
+#include <atomic>
 #include <mutex>
 #include <new>
 #include <utility>
 
 #include "base/lifetime.h"
-#include "hcomm/api/error_report.h"
 
 namespace hcclx::api {
 namespace {
@@ -17,11 +17,16 @@ struct RecentError {
 
 struct SharedError {
   std::mutex mutex;
-  bool in_use = false;
   std::string pending;
-
-  std::string& Pending() { return in_use ? pending : PerThread<RecentError>().pending; }
+  std::atomic<bool> in_use{false};
 };
+
+template <typename Use>
+auto WithPendingError(Use use) {
+  SharedError& shared = ProcessWide<SharedError>();
+  const std::lock_guard lock(shared.mutex);
+  return use(shared.in_use ? shared.pending : PerThread<RecentError>().pending);
+}
 
 }  // namespace
 
@@ -39,30 +44,20 @@ void OnError(const char* function, const absl::Status& status) noexcept {
 }
 
 const char* TakeRecentError() {
-  SharedError& shared = ProcessWide<SharedError>();
-  const std::lock_guard lock(shared.mutex);
   std::string& taken = PerThread<RecentError>().taken;
-  taken = std::exchange(shared.Pending(), {});
+  taken = WithPendingError([](std::string& pending) { return std::exchange(pending, {}); });
   return taken.empty() ? nullptr : taken.c_str();
 }
 
 void SetRecentError(std::string text) {
-  SharedError& shared = ProcessWide<SharedError>();
-  const std::lock_guard lock(shared.mutex);
-  shared.Pending() = std::move(text);
+  WithPendingError([&](std::string& pending) { pending = std::move(text); });
 }
 
 std::string PeekRecentError() {
-  SharedError& shared = ProcessWide<SharedError>();
-  const std::lock_guard lock(shared.mutex);
-  return shared.Pending();
+  return WithPendingError([](const std::string& pending) { return pending; });
 }
 
-void ShareRecentError(bool shared) {
-  SharedError& error = ProcessWide<SharedError>();
-  const std::lock_guard lock(error.mutex);
-  error.in_use = shared;
-}
+void ShareRecentError(bool shared) { ProcessWide<SharedError>().in_use = shared; }
 
 absl::Status FromException(const std::exception& exception) {
   if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr) {

@@ -21,6 +21,9 @@ std::string PeekRecentError();
 // While `shared`, all threads have one text between them.
 void ShareRecentError(bool shared);
 
+// Logs the cause unless it is no fault. A refused operator is also kept for peers' diagnoses, and a
+// failed start-up for hcclx run.
+void ReportError(absl::string_view function, const absl::Status& status);
 // Remembers and reports the error that `function` is about to return.
 [[gnu::cold]] void OnError(const char* function, const absl::Status& status) noexcept;
 

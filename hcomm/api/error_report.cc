@@ -1,4 +1,4 @@
-#include "hcomm/api/error_report.h"
+#include "hcomm/api/boundary.h"
 
 #include <algorithm>
 #include <fstream>
@@ -82,7 +82,7 @@ void ReportError(absl::string_view function, const absl::Status& status) {
                "GroupEnd", "Receive", "Recv", "Reduce", "Scatter", "Send"})) {
     const context::ThreadBinding& binding = context::ThisThreadsBinding();
     ProcessWide<health::ProcessRegistry>().SetRefusal(
-        binding.context ? binding.context->physical_device() : -1,
+        binding.context ? binding.context->physical_device : -1,
         absl::StrCat(function, " was refused: ", status.message()));
   }
 

@@ -11,7 +11,7 @@ using enum Operation;
 
 constexpr uint64_t kLargestDisplacement = uint64_t{1} << 56;
 
-absl::Status ChooseKernel(const Target& target, comm::CollectiveArguments& call) {
+absl::Status ChooseKernel(const Target& target, CollectiveArguments& call) {
   call.kernel = device::FindReduceKernel(call.type, call.op);
   if (call.kernel == nullptr || !ChipReduces(target.comm->config().emulate, call)) [[unlikely]] {
     return Error(HCCL_E_NOT_SUPPORT, "reduction ", NameOf(call.op), " of data type ",
@@ -28,12 +28,12 @@ absl::Status ChooseKernel(const Target& target, comm::CollectiveArguments& call)
 }
 
 [[gnu::noinline]] absl::Status Skip(HcclComm comm, Operation operation) {
-  if (comm::Communicator* communicator = comm::Communicators::Peek(comm))
-    communicator->Skip(operation, comm::CallBatch::Open());
+  if (Communicator* communicator = comm::Communicators::Peek(comm))
+    communicator->Skip(operation, CallBatch::Current());
   return absl::OkStatus();
 }
 
-absl::Status Submit(const Target& target, Operation operation, comm::CollectiveArguments& call,
+absl::Status Submit(const Target& target, Operation operation, CollectiveArguments& call,
                     std::unique_ptr<comm::CallBuffers> call_buffers) {
   call.operation = operation;
   call.label = ThisThreadsLabel();
@@ -43,7 +43,7 @@ absl::Status Submit(const Target& target, Operation operation, comm::CollectiveA
       device::CheckBuffer(operation == kBroadcast ? "buf" : "sendBuf", call.send, call.send_bytes));
   HCCLX_RETURN_IF_ERROR(device::CheckBuffer("recvBuf", call.receive, call.receive_bytes));
   HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kHccl));
-  return target.comm->Issue(call, call_buffers, *target.stream, comm::CallBatch::Open());
+  return target.comm->Issue(call, call_buffers, *target.stream, CallBatch::Current());
 }
 
 // One buffer's blocks, in elements. Without displacements they are packed in rank order.
@@ -102,18 +102,18 @@ absl::Status UnevenAllToAll(const Target& target, const Blocks& sent, const Bloc
     return Error(HCCL_E_PARA, "rank ", rank, " sends itself ", sent.counts[rank],
                  " elements but receives ", received.counts[rank]);
   }
-  comm::CollectiveArguments call = {.send = sent.buffer,
-                                    .receive = received.buffer,
-                                    .type = type,
-                                    .send_bytes = EndOf(call_buffers->input),
-                                    .receive_bytes = EndOf(call_buffers->output)};
+  CollectiveArguments call = {.send = sent.buffer,
+                              .receive = received.buffer,
+                              .type = type,
+                              .send_bytes = EndOf(call_buffers->input),
+                              .receive_bytes = EndOf(call_buffers->output)};
   return Submit(target, kAllToAllV, call, std::move(call_buffers));
 }
 
 }  // namespace
 
 template <Operation kOperation>
-[[gnu::flatten]] absl::Status EvenCollective(comm::CollectiveArguments call, HcclComm comm,
+[[gnu::flatten]] absl::Status EvenCollective(CollectiveArguments call, HcclComm comm,
                                              aclrtStream stream) {
   if (call.count == 0) [[unlikely]] {
     return Skip(comm, kOperation);
@@ -139,16 +139,14 @@ template <Operation kOperation>
   return Submit(target, kOperation, call, nullptr);
 }
 
-template absl::Status EvenCollective<kAllReduce>(comm::CollectiveArguments, HcclComm, aclrtStream);
-template absl::Status EvenCollective<kReduceScatter>(comm::CollectiveArguments, HcclComm,
-                                                     aclrtStream);
-template absl::Status EvenCollective<kAllGather>(comm::CollectiveArguments, HcclComm, aclrtStream);
-template absl::Status EvenCollective<kBroadcast>(comm::CollectiveArguments, HcclComm, aclrtStream);
-template absl::Status EvenCollective<kReduce>(comm::CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kAllReduce>(CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kReduceScatter>(CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kAllGather>(CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kBroadcast>(CollectiveArguments, HcclComm, aclrtStream);
+template absl::Status EvenCollective<kReduce>(CollectiveArguments, HcclComm, aclrtStream);
 
-absl::Status UnevenCollective(Operation operation, comm::CollectiveArguments call,
-                              const void* counts, const void* displacements, HcclComm comm,
-                              aclrtStream stream) {
+absl::Status UnevenCollective(Operation operation, CollectiveArguments call, const void* counts,
+                              const void* displacements, HcclComm comm, aclrtStream stream) {
   Target target;
   HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
   HCCLX_REQUIRE(counts);
@@ -315,7 +313,7 @@ HcclResult HcclBarrier(HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&]() -> absl::Status {
     Target target;
     HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
-    comm::CollectiveArguments call;
+    CollectiveArguments call;
     return Submit(target, kBarrier, call, nullptr);
   });
 }

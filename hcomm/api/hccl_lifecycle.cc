@@ -5,8 +5,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "hccl/hcclx.h"
-#include "hcomm/api/boundary.h"
-#include "hcomm/comm/lifecycle.h"
+#include "hcomm/api/comm_call.h"
 
 namespace hcclx::api {
 namespace {
@@ -19,10 +18,9 @@ absl::Status CreateNowOrInBatch(const comm::Join& join, uint32_t rank,
                                 const config::CommConfig& config, HcclComm* comm) {
   HCCLX_ASSIGN_OR_RETURN(const auto context, context::CurrentContext());
   const auto create = [=]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(*comm, comm::CreateComm(join, rank, config, context));
-    return absl::OkStatus();
+    return Assign(*comm, comm::CreateComm(join, rank, config, context));
   };
-  comm::CallBatch* batch = comm::CallBatch::Open();
+  CallBatch* batch = CallBatch::Current();
   if (batch == nullptr) return create();
   batch->AddBlocking(create);
   return absl::OkStatus();
@@ -69,17 +67,15 @@ absl::Status InitAll(std::span<const int32_t> devices, std::span<HcclComm> comms
   bootstrap::RendezvousSpec rendezvous = {.size = static_cast<uint32_t>(devices.size()),
                                           .job = absl::StrCat(RandomId())};
   std::ranges::fill(comms, nullptr);
-  comm::CallBatch batch;
+  CallBatch batch;
   for (; rendezvous.rank < rendezvous.size; ++rendezvous.rank) {
     batch.AddBlocking([&, rendezvous]() -> absl::Status {
       const int32_t device = devices[rendezvous.rank];
       HCCLX_RETURN_IF_ERROR(context::SetDevice(device));
       HCCLX_ASSIGN_OR_RETURN(const auto context, context::CurrentContext());
       HCCLX_RETURN_IF_ERROR(context::ResetDevice(device, /*force=*/false));
-      HCCLX_ASSIGN_OR_RETURN(
-          comms[rendezvous.rank],
-          comm::CreateComm(comm::JoinAt(rendezvous), rendezvous.rank, config, context));
-      return absl::OkStatus();
+      return Assign(comms[rendezvous.rank],
+                    comm::CreateComm(comm::JoinAt(rendezvous), rendezvous.rank, config, context));
     });
   }
   absl::Status status = batch.Submit();
@@ -174,20 +170,18 @@ HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* r
     config::CommConfig own = parent->config();
     own.name.clear();
     HCCLX_RETURN_IF_ERROR(config::ApplyConfig(*config, own));
-    HCCLX_ASSIGN_OR_RETURN(
-        *subComm, comm::CreateSubComm(*parent, {rankIds, rankNum}, subCommId, std::move(own)));
-    return absl::OkStatus();
+    return Assign(*subComm,
+                  comm::CreateSubComm(*parent, {rankIds, rankNum}, subCommId, std::move(own)));
   });
 }
 
 HcclResult HcclxCommShrink(HcclComm comm, int32_t timeoutMs, HcclComm* out) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto old, comm::FindComm(comm));
+  return OnComm(__func__, comm, [&](Communicator& old) {
     HCCLX_REQUIRE(out);
     if (timeoutMs < -1) return Error(HCCL_E_PARA, "timeoutMs is ", timeoutMs, ", below -1");
     const Duration timeout =
-        timeoutMs == -1 ? old->config().connect_timeout : std::chrono::milliseconds(timeoutMs);
-    HCCLX_ASSIGN_OR_RETURN(auto shrunk, old->Shrink(timeout));
+        timeoutMs == -1 ? old.config().connect_timeout : std::chrono::milliseconds(timeoutMs);
+    HCCLX_ASSIGN_OR_RETURN(auto shrunk, old.Shrink(timeout));
     *out = comm::Communicators::Add(std::move(shrunk));
     return absl::OkStatus();
   });
@@ -198,18 +192,16 @@ HcclResult HcclCommDestroy(HcclComm comm) {
 }
 
 HcclResult HcclCommSuspend(HcclComm comm) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
-    communicator->Suspend();
+  return OnComm(__func__, comm, [&](Communicator& communicator) {
+    communicator.Suspend();
     return absl::OkStatus();
   });
 }
 
 HcclResult HcclCommResume(HcclComm comm) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+  return OnComm(__func__, comm, [&](Communicator& communicator) {
     HCCLX_RETURN_IF_ERROR(comm::RunStateCallbacks(comm, HCCL_COMM_STATE_PHASE_RESUME_PRE));
-    HCCLX_RETURN_IF_ERROR(communicator->Resume());
+    HCCLX_RETURN_IF_ERROR(communicator.Resume());
     return comm::RunStateCallbacks(comm, HCCL_COMM_STATE_PHASE_RESUME_POST);
   });
 }

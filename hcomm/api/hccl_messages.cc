@@ -22,7 +22,7 @@ comm::Transfer TransferOf(const HcclSendRecvItem& item, uint32_t tag) {
   return {.call = {.signature = {.count = item.count,
                                  .digest = ThisThreadsLabel(),
                                  .root = tag,
-                                 .operation = static_cast<uint8_t>(Operation::kMessage),
+                                 .operation = static_cast<uint8_t>(Operation::kSendRecv),
                                  .type = static_cast<uint8_t>(item.dataType)},
                    .peer = item.remoteRank,
                    .receives = item.sendRecvType == HCCL_RECV,
@@ -38,19 +38,19 @@ HcclResult Single(const char* function, const HcclSendRecvItem& item, uint32_t t
 
 // Checks everything first, so that a refused batch queues nothing.
 absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items) {
-  comm::CallBatch own_messages;
+  CallBatch self_transfers;
   for (const HcclSendRecvItem& item : items) {
     if (const absl::Status status = Check(target, item); !status.ok()) {
       return Error(HcclCodeOf(status), "item ", &item - items.data(), ": ", status.message());
     }
     if (item.count == 0 || item.remoteRank != target.comm->rank()) continue;
-    HCCLX_RETURN_IF_ERROR(target.comm->Issue(TransferOf(item, 0), *target.stream, &own_messages));
+    HCCLX_RETURN_IF_ERROR(target.comm->Issue(TransferOf(item, 0), *target.stream, &self_transfers));
   }
-  HCCLX_RETURN_IF_ERROR(own_messages.PairOwnMessages());
+  HCCLX_RETURN_IF_ERROR(self_transfers.PairSelfTransfers());
   HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kHccl));
 
-  comm::CallBatch batch;
-  comm::CallBatch* open = comm::CallBatch::Open();
+  CallBatch batch;
+  CallBatch* open = CallBatch::Current();
   for (const HcclSendRecvItem& item : items) {
     if (item.count == 0) continue;
     HCCLX_RETURN_IF_ERROR(
@@ -68,7 +68,7 @@ absl::Status Batch(const Target& target, std::span<const HcclSendRecvItem> items
   HCCLX_RETURN_IF_ERROR(target.Resolve(comm, stream));
   HCCLX_RETURN_IF_ERROR(Check(target, item));
   HCCLX_RETURN_IF_ERROR(fault::CheckInjectedOom(fault::OomHook::kHccl));
-  return target.comm->Issue(TransferOf(item, tag), *target.stream, comm::CallBatch::Open());
+  return target.comm->Issue(TransferOf(item, tag), *target.stream, CallBatch::Current());
 }
 
 extern "C" {
@@ -114,17 +114,17 @@ HcclResult HcclxSetCallLabel(const char* label) {
 
 HcclResult HcclGroupStart(void) {
   return HcclCall(__func__, [] {
-    comm::CallBatch::Start();
+    CallBatch::Start();
     return absl::OkStatus();
   });
 }
 
-HcclResult HcclGroupEnd(void) { return HcclCall(__func__, comm::CallBatch::End); }
+HcclResult HcclGroupEnd(void) { return HcclCall(__func__, CallBatch::End); }
 
 HcclResult HcclGroupStatusGet(bool* isGroupEnabled) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(isGroupEnabled);
-    *isGroupEnabled = comm::CallBatch::Open() != nullptr;
+    *isGroupEnabled = CallBatch::Current() != nullptr;
     return absl::OkStatus();
   });
 }

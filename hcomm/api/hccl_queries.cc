@@ -3,8 +3,7 @@
 
 #include "base/text.h"
 #include "hccl/hcclx.h"
-#include "hcomm/api/boundary.h"
-#include "hcomm/comm/lifecycle.h"
+#include "hcomm/api/comm_call.h"
 
 namespace hcclx::api {
 namespace {
@@ -13,7 +12,7 @@ namespace {
 absl::StatusOr<HcclComm> FindByName(const char* name) {
   const absl::StatusOr<int32_t> device = context::CurrentDevice();
   for (const auto& [handle, comm] : comm::Communicators::All()) {
-    if (comm->name() == name && (!device.ok() || comm->context()->device() == *device)) {
+    if (comm->name() == name && (!device.ok() || comm->context()->device == *device)) {
       return const_cast<HcclComm>(handle);
     }
   }
@@ -23,11 +22,9 @@ absl::StatusOr<HcclComm> FindByName(const char* name) {
 // Runs a call that has one result, which `read` finds.
 template <typename T, typename Read>
 HcclResult Query(const char* function, HcclComm comm, T* result, Read read) {
-  return HcclCall(function, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+  return OnComm(function, comm, [&](Communicator& communicator) {
     HCCLX_REQUIRE(result);
-    HCCLX_ASSIGN_OR_RETURN(*result, absl::StatusOr<T>(std::invoke(read, *communicator)));
-    return absl::OkStatus();
+    return Assign(*result, absl::StatusOr<T>(std::invoke(read, communicator)));
   });
 }
 
@@ -41,47 +38,44 @@ void CopyText(const std::string& text, void* to, size_t capacity) {
 extern "C" {
 
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize) {
-  return Query(__func__, comm, rankSize, &comm::Communicator::size);
+  return Query(__func__, comm, rankSize, &Communicator::size);
 }
 
 HcclResult HcclGetRankId(HcclComm comm, uint32_t* rank) {
-  return Query(__func__, comm, rank, &comm::Communicator::rank);
+  return Query(__func__, comm, rank, &Communicator::rank);
 }
 
 HcclResult HcclxCommGetLastAlgorithm(HcclComm comm, const char** name) {
-  return Query(__func__, comm, name, &comm::Communicator::last_algorithm);
+  return Query(__func__, comm, name, &Communicator::last_algorithm);
 }
 
 HcclResult HcclxProbe(HcclComm comm, uint32_t tag, int32_t* srcRank) {
-  return Query(__func__, comm, srcRank,
-               [&](comm::Communicator& found) { return found.Probe(tag); });
+  return Query(__func__, comm, srcRank, [&](Communicator& found) { return found.Probe(tag); });
 }
 
 HcclResult HcclxCommGetBytesSent(HcclComm comm, const char* transport, uint64_t* bytes) {
-  return Query(__func__, comm, bytes, [&](comm::Communicator& found) -> absl::StatusOr<uint64_t> {
+  return Query(__func__, comm, bytes, [&](Communicator& found) -> absl::StatusOr<uint64_t> {
     HCCLX_REQUIRE(transport);
-    for (const transport::Transport* known : transport::Transports()) {
-      if (std::strcmp(known->name(), transport) == 0) return found.PayloadSentOver(transport);
+    for (const transport::Transport& known : transport::Transports()) {
+      if (std::strcmp(known.name, transport) == 0) return found.PayloadSentOver(transport);
     }
     return Error(HCCL_E_PARA, "transport is ", Quoted(transport), "; it must be dma or tcp");
   });
 }
 
 HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError) {
-  return Query(__func__, comm, asyncError,
-               [](comm::Communicator& found) -> absl::StatusOr<HcclResult> {
-                 absl::Status error;
-                 HCCLX_RETURN_IF_ERROR(found.GetAsyncError(error));
-                 if (!error.ok()) RememberError("HcclGetCommAsyncError", error);
-                 return HcclCodeOf(error);
-               });
+  return Query(__func__, comm, asyncError, [](Communicator& found) -> absl::StatusOr<HcclResult> {
+    absl::Status error;
+    HCCLX_RETURN_IF_ERROR(found.GetAsyncError(error));
+    if (!error.ok()) RememberError("HcclGetCommAsyncError", error);
+    return HcclCodeOf(error);
+  });
 }
 
 HcclResult HcclGetCommName(HcclComm comm, char* commName) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+  return OnComm(__func__, comm, [&](Communicator& communicator) {
     HCCLX_REQUIRE(commName);
-    CopyText(communicator->name(), commName, COMM_NAME_MAX_LENGTH);
+    CopyText(communicator.name(), commName, COMM_NAME_MAX_LENGTH);
     return absl::OkStatus();
   });
 }
@@ -90,8 +84,7 @@ HcclResult HcclCommGetHandleWithName(const char* commName, HcclComm* comm) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(commName);
     HCCLX_REQUIRE(comm);
-    HCCLX_ASSIGN_OR_RETURN(*comm, FindByName(commName));
-    return absl::OkStatus();
+    return Assign(*comm, FindByName(commName));
   });
 }
 
@@ -110,14 +103,13 @@ HcclResult HcclCommGetStatus(const char* commName, HcclCommStatus* status) {
 }
 
 HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType cfgType, uint32_t infoLen, void* info) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+  return OnComm(__func__, comm, [&](Communicator& communicator) {
     HCCLX_REQUIRE(info);
     constexpr HcclOpExpansionMode kMode = HCCL_OP_EXPANSION_MODE_HOST;
     if (cfgType == HCCL_CONFIG_TYPE_OP_EXPANSION_MODE && infoLen == sizeof(kMode)) {
       std::memcpy(info, &kMode, sizeof(kMode));
     } else if (cfgType == HCCL_CONFIG_TYPE_HCCL_ALGO && infoLen >= HCCL_COMM_ALGO_MAX_LENGTH) {
-      CopyText(communicator->config().algo_text, info, infoLen);
+      CopyText(communicator.config().algo_text, info, infoLen);
     } else {
       return Error(HCCL_E_PARA, "cfgType is ", cfgType, " and infoLen ", infoLen,
                    "; the expansion mode (0) takes 4 bytes, and the algorithm (1) at least 1600");
@@ -153,30 +145,23 @@ HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue* configValue) {
 uint32_t HcclGetCommConfigCapability(void) { return HCCL_COMM_CONFIG_RESERVED; }
 
 HcclResult HcclxCommAbort(HcclComm comm) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
-    return communicator->Abort();
-  });
+  return OnComm(__func__, comm, [&](Communicator& communicator) { return communicator.Abort(); });
 }
 
 HcclResult HcclxCommSetExecTimeout(HcclComm comm, int64_t timeoutMs) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+  return OnComm(__func__, comm, [&](Communicator& communicator) {
     if (timeoutMs < 0) return Error(HCCL_E_PARA, "timeoutMs is ", timeoutMs, "; 0 is no limit");
     // A longer time would overflow the clock.
     constexpr int64_t kLongest = int64_t{INT32_MAX} * 1000;
     const bool endless = timeoutMs == 0 || timeoutMs > kLongest;
-    return communicator->SetExecTimeout(endless ? kForever : std::chrono::milliseconds(timeoutMs));
+    return communicator.SetExecTimeout(endless ? kForever : std::chrono::milliseconds(timeoutMs));
   });
 }
 
 HcclResult HcclxHostBarrier(HcclComm comm, int32_t timeoutMs) {
-  return HcclCall(__func__, [&]() -> absl::Status {
-    HCCLX_ASSIGN_OR_RETURN(const auto communicator, comm::FindComm(comm));
+  return OnComm(__func__, comm, [&](Communicator& communicator) {
     if (timeoutMs < -1) return Error(HCCL_E_PARA, "timeoutMs is ", timeoutMs, ", below -1");
-    return communicator->HostBarrier(
-        timeoutMs < 0 ? std::nullopt
-                      : std::optional<Duration>(std::chrono::milliseconds(timeoutMs)));
+    return communicator.HostBarrier(timeoutMs);
   });
 }
 

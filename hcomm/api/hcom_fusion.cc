@@ -74,7 +74,7 @@ absl::Status FusedAllReduce(std::span<const HcclxFusedTensor> tensors, HcclDataT
                             HcclReduceOp op, void* workspace, uint64_t workspace_bytes,
                             HcclComm comm, aclrtStream handle) {
   if (SizeOf(type) == 0) return Error(HCCL_E_PARA, NameOf(type), " is not a data type");
-  if (comm::CallBatch::Open() != nullptr) {
+  if (CallBatch::Current() != nullptr) {
     // The collective would be queued at HcclGroupEnd, after the copies of its results.
     return Error(HCCL_E_NOT_SUPPORT, "it cannot run between HcclGroupStart and HcclGroupEnd");
   }

@@ -24,8 +24,7 @@ HcclResult Query(const char* function, const char* group, uint32_t* result,
   return HcclCall(function, [&]() -> absl::Status {
     HCCLX_REQUIRE(result);
     HCCLX_ASSIGN_OR_RETURN(const Members members, graph::HcomWorld::Get().MembersOf(group));
-    HCCLX_ASSIGN_OR_RETURN(*result, ask(members));
-    return absl::OkStatus();
+    return Assign(*result, ask(members));
   });
 }
 
@@ -87,8 +86,7 @@ HcclResult HcomGetGroupRankFromWorldRank(uint32_t worldRank, const char* group,
 HcclResult HcomGetCommHandleByGroup(const char* group, HcclComm* comm) {
   return HcclCall(__func__, [&]() -> absl::Status {
     HCCLX_REQUIRE(comm);
-    HCCLX_ASSIGN_OR_RETURN(*comm, graph::HcomWorld::Get().CommOf(group));
-    return absl::OkStatus();
+    return Assign(*comm, graph::HcomWorld::Get().CommOf(group));
   });
 }
 

@@ -49,7 +49,7 @@ absl::StatusOr<config::Settings> SettingsWith(const HcomInitConfig* config) {
 
 absl::StatusOr<int32_t> CurrentPhysicalDevice() {
   HCCLX_ASSIGN_OR_RETURN(const auto context, context::CurrentContext());
-  return context->physical_device();
+  return context->physical_device;
 }
 
 absl::Status InitByTable(const bootstrap::RankTable& table, absl::string_view identity,
@@ -175,7 +175,7 @@ HcclResult HcclxDrainDevice(int32_t timeoutMs) {
     HCCLX_ASSIGN_OR_RETURN(const int32_t device, context::CurrentDevice());
     const Deadline deadline = After(std::chrono::milliseconds(std::max(timeoutMs, 0)));
     for (const auto& [handle, stream] : HandleTable<context::DeviceStream>::All()) {
-      if (stream->context().device() == device && !stream->WaitFor(stream->enqueued(), deadline)) {
+      if (stream->context().device == device && !stream->WaitFor(stream->enqueued(), deadline)) {
         return Error(HCCL_E_TIMEOUT, "device ", device, " still has queued work");
       }
     }

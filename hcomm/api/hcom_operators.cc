@@ -27,40 +27,40 @@ HcclResult HcomAllReduce(const char* /*tag*/, void* input, void* output, uint64_
                          HcclDataType dataType, HcclReduceOp op, const char* group,
                          aclrtStream stream) {
   return OnGroup(__func__, group, stream, EvenCollective<kAllReduce>,
-                 comm::CollectiveArguments{input, output, count, dataType, op});
+                 CollectiveArguments{input, output, count, dataType, op});
 }
 
 HcclResult HcomReduceScatter(const char* /*tag*/, void* input, void* output, uint64_t outputCount,
                              HcclDataType dataType, HcclReduceOp op, const char* group,
                              aclrtStream stream) {
   return OnGroup(__func__, group, stream, EvenCollective<kReduceScatter>,
-                 comm::CollectiveArguments{input, output, outputCount, dataType, op});
+                 CollectiveArguments{input, output, outputCount, dataType, op});
 }
 
 HcclResult HcomReduce(const char* /*tag*/, void* input, void* output, uint64_t count,
                       HcclDataType dataType, HcclReduceOp op, uint32_t root, const char* group,
                       aclrtStream stream) {
   return OnGroup(__func__, group, stream, EvenCollective<kReduce>,
-                 comm::CollectiveArguments{input, output, count, dataType, op, root});
+                 CollectiveArguments{input, output, count, dataType, op, root});
 }
 
 HcclResult HcomAllGather(const char* /*tag*/, void* input, void* output, uint64_t inputCount,
                          HcclDataType dataType, const char* group, aclrtStream stream) {
   return OnGroup(__func__, group, stream, EvenCollective<kAllGather>,
-                 comm::CollectiveArguments{input, output, inputCount, dataType});
+                 CollectiveArguments{input, output, inputCount, dataType});
 }
 
 HcclResult HcomBroadcast(const char* /*tag*/, void* buffer, uint64_t count, HcclDataType dataType,
                          uint32_t root, const char* group, aclrtStream stream) {
   return OnGroup(__func__, group, stream, EvenCollective<kBroadcast>,
-                 comm::CollectiveArguments{buffer, buffer, count, dataType, {}, root});
+                 CollectiveArguments{buffer, buffer, count, dataType, {}, root});
 }
 
 HcclResult HcomAllGatherV(const char* /*tag*/, const void* input, uint64_t inputCount, void* output,
                           const void* outputCounts, const void* outputDispls, HcclDataType dataType,
                           const char* group, aclrtStream stream) {
   return OnGroup(__func__, group, stream, UnevenCollective, kAllGatherV,
-                 comm::CollectiveArguments{input, output, inputCount, dataType}, outputCounts,
+                 CollectiveArguments{input, output, inputCount, dataType}, outputCounts,
                  outputDispls);
 }
 
@@ -69,7 +69,7 @@ HcclResult HcomReduceScatterV(const char* /*tag*/, void* input, const void* inpu
                               HcclDataType dataType, HcclReduceOp op, const char* group,
                               aclrtStream stream) {
   return OnGroup(__func__, group, stream, UnevenCollective, kReduceScatterV,
-                 comm::CollectiveArguments{input, output, outputCount, dataType, op}, inputCounts,
+                 CollectiveArguments{input, output, outputCount, dataType, op}, inputCounts,
                  inputDispls);
 }
 

@@ -1,9 +1,8 @@
 // The operators behind the Hccl and Hcom calls, which check their arguments with HCCL's codes.
 #pragma once
 
-#include "hcomm/api/boundary.h"
+#include "hcomm/api/comm_call.h"
 #include "hcomm/api/no_effect/chip_types.h"
-#include "hcomm/comm/lifecycle.h"
 #include "hcomm/fault/oom_injection.h"
 #include "hcomm/types/data_type.h"
 
@@ -13,7 +12,7 @@ inline constexpr uint64_t kLargestCount = 0x7FFFFFFFF;
 
 // Where a call goes. Both are good until the thread's next call.
 struct Target {
-  comm::Communicator* comm = nullptr;
+  Communicator* comm = nullptr;
   device::Stream* stream = nullptr;
 
   absl::Status Resolve(HcclComm comm_handle, aclrtStream stream_handle) {
@@ -54,11 +53,10 @@ inline absl::Status CheckCount(uint64_t count) {
 
 // For operators whose blocks are all of one size.
 template <Operation kOperation>
-absl::Status EvenCollective(comm::CollectiveArguments call, HcclComm comm, aclrtStream stream);
+absl::Status EvenCollective(CollectiveArguments call, HcclComm comm, aclrtStream stream);
 // AllGatherV and ReduceScatterV: one buffer has every rank's block, and the other this rank's.
-absl::Status UnevenCollective(Operation operation, comm::CollectiveArguments call,
-                              const void* counts, const void* displacements, HcclComm comm,
-                              aclrtStream stream);
+absl::Status UnevenCollective(Operation operation, CollectiveArguments call, const void* counts,
+                              const void* displacements, HcclComm comm, aclrtStream stream);
 absl::Status AllToAll(const void* sendBuf, uint64_t sendCount, HcclDataType sendType,
                       const void* recvBuf, uint64_t recvCount, HcclDataType recvType, HcclComm comm,
                       aclrtStream stream);

@@ -36,7 +36,7 @@ JobIds LauncherJobIds(uint32_t ranks, const config::Settings& settings) {
       {Launcher::kSlurm, "SLURM_STEP_NUM_TASKS"}};
   for (const auto& [launcher, variable] : kKnownBy) {
     if (!Variable(variable)) continue;
-    const absl::StatusOr<LauncherFacts> facts = AskLauncher(launcher, settings);
+    const absl::StatusOr<LauncherInfo> facts = ReadLauncherInfo(launcher, settings);
     if (facts.ok() && facts->size == ranks) return {absl::StrCat(facts->name, "=", facts->job_id)};
     Log(LogLevel::kDebug, "the launcher that set ", variable, " did not start all ", ranks,
         " ranks, so its id does not identify this job");

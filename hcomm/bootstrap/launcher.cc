@@ -25,9 +25,9 @@ bool IsSet(const char* name) { return static_cast<bool>(Variable(name)); }
 std::string TextOf(const char* name) { return Variable(name).text(); }
 
 // Reads the variables that every launcher has under some name.
-absl::StatusOr<LauncherFacts> ReadRanks(const char* launcher, const char* rank, const char* size,
-                                        const char* local_rank, const char* local_size) {
-  LauncherFacts facts{.name = launcher};
+absl::StatusOr<LauncherInfo> ReadRanks(const char* launcher, const char* rank, const char* size,
+                                       const char* local_rank, const char* local_size) {
+  LauncherInfo facts{.name = launcher};
   HCCLX_ASSIGN_OR_RETURN(facts.size, Variable(size).Unsigned(1, kMaxTableRanks));
   HCCLX_ASSIGN_OR_RETURN(facts.rank, Variable(rank).Unsigned(0, facts.size - 1));
   facts.local_rank = facts.rank;
@@ -38,9 +38,9 @@ absl::StatusOr<LauncherFacts> ReadRanks(const char* launcher, const char* rank, 
   return facts;
 }
 
-absl::StatusOr<LauncherFacts> AskTorchrun() {
-  HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts, ReadRanks("torchrun", "RANK", "WORLD_SIZE",
-                                                        "LOCAL_RANK", "LOCAL_WORLD_SIZE"));
+absl::StatusOr<LauncherInfo> ReadTorchrun() {
+  HCCLX_ASSIGN_OR_RETURN(LauncherInfo facts, ReadRanks("torchrun", "RANK", "WORLD_SIZE",
+                                                       "LOCAL_RANK", "LOCAL_WORLD_SIZE"));
   // The run id is "none" unless the user names the run, but no two stores share a port.
   facts.job_id = absl::StrCat(TextOf("TORCHELASTIC_RUN_ID"), ":", TextOf("MASTER_PORT"));
   facts.node = TextOf("GROUP_RANK");
@@ -71,8 +71,8 @@ absl::StatusOr<std::string> ChooseAmong(const std::vector<std::string>& addresse
   });
 }
 
-absl::StatusOr<LauncherFacts> AskOpenMpi(const config::Settings& settings) {
-  HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts,
+absl::StatusOr<LauncherInfo> ReadOpenMpi(const config::Settings& settings) {
+  HCCLX_ASSIGN_OR_RETURN(LauncherInfo facts,
                          ReadRanks("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                                    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"));
   const std::string uri = TextOf("OMPI_MCA_orte_hnp_uri");
@@ -108,7 +108,7 @@ std::string HydraControlAddress() {
   return "";
 }
 
-absl::StatusOr<LauncherFacts> AskHydra() {
+absl::StatusOr<LauncherInfo> ReadHydra() {
   // With -pmi-port only the PMI server knows the size. Asking it would take the place of the one
   // connection that it allows a rank, which the program's MPI may need.
   const bool by_port = IsSet("PMI_PORT") && !IsSet("PMI_SIZE");
@@ -117,9 +117,9 @@ absl::StatusOr<LauncherFacts> AskHydra() {
                  "mpiexec -pmi-port does not tell ranks how many there are; leave that option "
                  "out, or add -genv WORLD_SIZE N");
   }
-  HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts, ReadRanks("mpirun", by_port ? "PMI_ID" : "PMI_RANK",
-                                                        by_port ? "WORLD_SIZE" : "PMI_SIZE",
-                                                        "MPI_LOCALRANKID", "MPI_LOCALNRANKS"));
+  HCCLX_ASSIGN_OR_RETURN(LauncherInfo facts, ReadRanks("mpirun", by_port ? "PMI_ID" : "PMI_RANK",
+                                                       by_port ? "WORLD_SIZE" : "PMI_SIZE",
+                                                       "MPI_LOCALRANKID", "MPI_LOCALNRANKS"));
   const std::string control = HydraControlAddress();
   // Intel's proxy does not name mpirun, but its jobs have an id.
   facts.job_id = IsSet("I_MPI_HYDRA_UUID") ? TextOf("I_MPI_HYDRA_UUID") : control;
@@ -142,8 +142,8 @@ std::string FirstHost(absl::string_view list) {
   return host;
 }
 
-absl::StatusOr<LauncherFacts> AskSlurm() {
-  HCCLX_ASSIGN_OR_RETURN(LauncherFacts facts,
+absl::StatusOr<LauncherInfo> ReadSlurm() {
+  HCCLX_ASSIGN_OR_RETURN(LauncherInfo facts,
                          ReadRanks("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
                                    "SLURM_STEP_TASKS_PER_NODE"));
   facts.one_node = facts.one_node || TextOf("SLURM_STEP_NUM_NODES") == "1";
@@ -177,16 +177,16 @@ Launcher DetectLauncher() {
   return Launcher::kNone;
 }
 
-absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const config::Settings& settings) {
+absl::StatusOr<LauncherInfo> ReadLauncherInfo(Launcher launcher, const config::Settings& settings) {
   switch (launcher) {
     case Launcher::kOpenMpi:
-      return AskOpenMpi(settings);
+      return ReadOpenMpi(settings);
     case Launcher::kHydra:
-      return AskHydra();
+      return ReadHydra();
     case Launcher::kSlurm:
-      return AskSlurm();
+      return ReadSlurm();
     default:
-      return AskTorchrun();
+      return ReadTorchrun();
   }
 }
 

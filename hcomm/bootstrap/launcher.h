@@ -14,7 +14,7 @@ enum class Launcher : uint8_t { kNone, kTorchrun, kRankTable, kOpenMpi, kHydra, 
 // The innermost one, if several have left their variables.
 Launcher DetectLauncher();
 
-struct LauncherFacts {
+struct LauncherInfo {
   const char* name = "";
   uint32_t rank = 0;
   uint32_t size = 0;
@@ -26,6 +26,6 @@ struct LauncherFacts {
 };
 
 // For any launcher but kNone and kRankTable.
-absl::StatusOr<LauncherFacts> AskLauncher(Launcher launcher, const config::Settings& settings);
+absl::StatusOr<LauncherInfo> ReadLauncherInfo(Launcher launcher, const config::Settings& settings);
 
 }  // namespace hcclx::bootstrap

@@ -30,17 +30,17 @@ absl::Status InTable(absl::string_view name, const absl::Status& fault,
 }
 
 // Tools that rewrite JSON turn an unquoted 1.0 into 1.
-std::string VersionOf(const config::JsonValue& root) {
+std::string VersionOf(const JsonValue& root) {
   const absl::string_view text = root["version"].text();
   return absl::StrCat(text, text == "1" || text == "2" ? ".0" : "");
 }
 
 // Whether a controller says that it is still writing.
-bool IsUnfinished(const config::JsonValue& root) {
+bool IsUnfinished(const JsonValue& root) {
   return VersionOf(root) != "2.0" && root["status"] && root["status"].text() != "completed";
 }
 
-absl::StatusOr<RankTable> ReadFormat(const config::JsonValue& root) {
+absl::StatusOr<RankTable> ReadFormat(const JsonValue& root) {
   if (!root.IsObject()) return Error(HCCL_E_INTERNAL, root.Describe(), " but must be an object");
   const std::string version = VersionOf(root);
   if (version == "2.0") return ReadRankList(root);
@@ -56,7 +56,7 @@ absl::StatusOr<RankTable> ReadFormat(const config::JsonValue& root) {
   return root["version"].Invalid(", and so is group_list; server_list needs version \"1.0\"");
 }
 
-absl::StatusOr<RankTable> ReadTable(const config::JsonValue& root, absl::string_view name) {
+absl::StatusOr<RankTable> ReadTable(const JsonValue& root, absl::string_view name) {
   absl::StatusOr<RankTable> table = ReadFormat(root);
   if (!table.ok()) return InTable(name, table.status());
   table->name = std::string(name);

@@ -27,7 +27,7 @@ std::optional<uint32_t> RankTableBuilder::FindServer(absl::string_view id) const
   return found == server_indexes_.end() ? std::nullopt : std::optional(found->second);
 }
 
-bool RankTableBuilder::OfferHostAddress(uint32_t server, const config::JsonValue& address,
+bool RankTableBuilder::OfferHostAddress(uint32_t server, const JsonValue& address,
                                         absl::string_view field) {
   if (!address) return true;
   const std::optional<std::string> ip = CanonicalIp(address.text());
@@ -41,7 +41,7 @@ bool RankTableBuilder::OfferHostAddress(uint32_t server, const config::JsonValue
 }
 
 absl::StatusOr<uint32_t> RankTableBuilder::ClaimDevice(uint32_t server,
-                                                       const config::JsonValue& device_id) {
+                                                       const JsonValue& device_id) {
   HCCLX_ASSIGN_OR_RETURN(const uint32_t device, device_id.Unsigned(0, INT32_MAX));
   if (!devices_.insert(uint64_t{server} << 32 | device).second) {
     return device_id.Invalid(", a duplicate device_id on server ",
@@ -50,7 +50,7 @@ absl::StatusOr<uint32_t> RankTableBuilder::ClaimDevice(uint32_t server,
   return device;
 }
 
-void RankTableBuilder::CheckDeviceAddress(const config::JsonValue& address) {
+void RankTableBuilder::CheckDeviceAddress(const JsonValue& address) {
   for (const absl::string_view item : absl::StrSplit(address.text(), ',', absl::SkipWhitespace())) {
     const std::optional<std::string> ip = CanonicalIp(absl::StripAsciiWhitespace(item));
     if (!ip || IsUnspecified(*ip)) return Warn(address, ", which is no device's address");
@@ -58,8 +58,7 @@ void RankTableBuilder::CheckDeviceAddress(const config::JsonValue& address) {
   }
 }
 
-absl::Status RankTableBuilder::AddRank(RankTable::Rank rank,
-                                       std::optional<config::JsonValue> rank_id) {
+absl::Status RankTableBuilder::AddRank(RankTable::Rank rank, std::optional<JsonValue> rank_id) {
   if (entries_.size() == kMaxTableRanks) {
     return Error(HCCL_E_PARA, "more ranks than the limit of ", kMaxTableRanks);
   }
@@ -67,7 +66,7 @@ absl::Status RankTableBuilder::AddRank(RankTable::Rank rank,
   return absl::OkStatus();
 }
 
-void RankTableBuilder::Warn(const config::JsonValue& value, absl::string_view why) {
+void RankTableBuilder::Warn(const JsonValue& value, absl::string_view why) {
   if (++warning_count_ <= kMaxWarnings) {
     table_.warnings.push_back(absl::StrCat(value.Describe(), why));
   }
@@ -84,7 +83,7 @@ absl::Status RankTableBuilder::PlaceRanks() {
     return absl::OkStatus();
   }
   table_.ranks.resize(size);
-  std::vector<const config::JsonValue*> owners(size);
+  std::vector<const JsonValue*> owners(size);
   for (Entry& entry : entries_) {
     const absl::StatusOr<uint32_t> id = entry.rank_id->Unsigned(0, size - 1);
     if (!id.ok()) {

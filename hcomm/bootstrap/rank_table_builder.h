@@ -13,6 +13,8 @@
 
 namespace hcclx::bootstrap {
 
+using config::JsonValue;
+
 class RankTableBuilder {
  public:
   // The server's index, which is new if the id is.
@@ -22,24 +24,24 @@ class RankTableBuilder {
   size_t server_count() const { return table_.servers.size(); }
 
   // Takes `address` as the server's unless it has one already. False if it is malformed.
-  bool OfferHostAddress(uint32_t server, const config::JsonValue& address, absl::string_view field);
+  bool OfferHostAddress(uint32_t server, const JsonValue& address, absl::string_view field);
 
   // Reads `device_id`, refusing one that the server has already.
-  absl::StatusOr<uint32_t> ClaimDevice(uint32_t server, const config::JsonValue& device_id);
+  absl::StatusOr<uint32_t> ClaimDevice(uint32_t server, const JsonValue& device_id);
   // Such an address is never used, so its faults are only warnings.
-  void CheckDeviceAddress(const config::JsonValue& address);
+  void CheckDeviceAddress(const JsonValue& address);
 
   // Without a `rank_id` in any call, ranks follow server id and then device id.
-  absl::Status AddRank(RankTable::Rank rank, std::optional<config::JsonValue> rank_id);
+  absl::Status AddRank(RankTable::Rank rank, std::optional<JsonValue> rank_id);
 
-  void Warn(const config::JsonValue& value, absl::string_view why);
+  void Warn(const JsonValue& value, absl::string_view why);
 
   absl::StatusOr<RankTable> Finish(absl::string_view format) &&;
 
  private:
   struct Entry {
     RankTable::Rank rank;
-    std::optional<config::JsonValue> rank_id;
+    std::optional<JsonValue> rank_id;
   };
 
   absl::Status PlaceRanks();
@@ -54,8 +56,8 @@ class RankTableBuilder {
 };
 
 // Each reads one family of formats. All the keys that they use are listed in rank_table.cc.
-absl::StatusOr<RankTable> ReadServerList(const config::JsonValue& root, absl::string_view version);
-absl::StatusOr<RankTable> ReadGroupList(const config::JsonValue& root);
-absl::StatusOr<RankTable> ReadRankList(const config::JsonValue& root);
+absl::StatusOr<RankTable> ReadServerList(const JsonValue& root, absl::string_view version);
+absl::StatusOr<RankTable> ReadGroupList(const JsonValue& root);
+absl::StatusOr<RankTable> ReadRankList(const JsonValue& root);
 
 }  // namespace hcclx::bootstrap

@@ -11,21 +11,21 @@
 namespace hcclx::bootstrap {
 namespace {
 
-using Values = std::vector<config::JsonValue>;
+using Values = std::vector<JsonValue>;
 
-absl::StatusOr<Values> SomeObjects(const config::JsonValue& list) {
+absl::StatusOr<Values> SomeObjects(const JsonValue& list) {
   HCCLX_ASSIGN_OR_RETURN(Values items, list.Objects());
   if (items.empty()) return list.Invalid(" but must have an item");
   return items;
 }
 
-absl::Status CheckCount(const config::JsonValue& count, size_t actual, absl::string_view of_what) {
+absl::Status CheckCount(const JsonValue& count, size_t actual, absl::string_view of_what) {
   HCCLX_ASSIGN_OR_RETURN(const uint32_t stated, count.Unsigned(0, kMaxTableRanks));
   if (stated != actual) return count.Invalid(" but the number of ", of_what, " is ", actual);
   return absl::OkStatus();
 }
 
-absl::StatusOr<absl::string_view> Label(const config::JsonValue& value, std::ptrdiff_t longest) {
+absl::StatusOr<absl::string_view> Label(const JsonValue& value, std::ptrdiff_t longest) {
   HCCLX_ASSIGN_OR_RETURN(const absl::string_view text, value.Text());
   const auto characters = std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
   if (characters == 0 || characters > longest) {
@@ -34,21 +34,21 @@ absl::StatusOr<absl::string_view> Label(const config::JsonValue& value, std::ptr
   return text;
 }
 
-absl::StatusOr<std::optional<uint16_t>> OptionalPort(const config::JsonValue& value) {
+absl::StatusOr<std::optional<uint16_t>> OptionalPort(const JsonValue& value) {
   if (!value || (value.Text().ok() && value.text().empty())) return std::nullopt;
   HCCLX_ASSIGN_OR_RETURN(const uint32_t port, value.Unsigned(1, UINT16_MAX));
   return static_cast<uint16_t>(port);
 }
 
 // The host port, after checking the ports that we never use.
-absl::StatusOr<std::optional<uint16_t>> ReadPorts(const config::JsonValue& device) {
+absl::StatusOr<std::optional<uint16_t>> ReadPorts(const JsonValue& device) {
   HCCLX_RETURN_IF_ERROR(OptionalPort(device["device_port"]).status());
   HCCLX_RETURN_IF_ERROR(OptionalPort(device["device_vnic_port"]).status());
   return OptionalPort(device["host_port"]);
 }
 
 // For an item of server_list or instance_list.
-absl::StatusOr<uint32_t> ReadServer(const config::JsonValue& item, RankTableBuilder& builder) {
+absl::StatusOr<uint32_t> ReadServer(const JsonValue& item, RankTableBuilder& builder) {
   HCCLX_ASSIGN_OR_RETURN(const absl::string_view id, Label(item["server_id"], 64));
   const uint32_t server = builder.ServerIndex(id);
   // In a pod, host_ip is the node's address, so container_ip comes first.
@@ -63,7 +63,7 @@ absl::StatusOr<uint32_t> ReadServer(const config::JsonValue& item, RankTableBuil
   return server;
 }
 
-absl::StatusOr<RankTable::Rank> ReadDevice(const config::JsonValue& device, uint32_t server,
+absl::StatusOr<RankTable::Rank> ReadDevice(const JsonValue& device, uint32_t server,
                                            RankTableBuilder& builder) {
   RankTable::Rank rank{.server = server};
   HCCLX_ASSIGN_OR_RETURN(rank.device_id, builder.ClaimDevice(server, device["device_id"]));
@@ -73,17 +73,17 @@ absl::StatusOr<RankTable::Rank> ReadDevice(const config::JsonValue& device, uint
 }
 
 // `devices` holds each server's, by index.
-absl::Status ReadSuperPods(const config::JsonValue& list, const std::vector<Values>& devices,
+absl::Status ReadSuperPods(const JsonValue& list, const std::vector<Values>& devices,
                            RankTableBuilder& builder) {
   HCCLX_ASSIGN_OR_RETURN(const Values pods, list.Objects());
   std::set<absl::string_view> pod_ids;
-  for (const config::JsonValue& pod : pods) {
+  for (const JsonValue& pod : pods) {
     HCCLX_ASSIGN_OR_RETURN(const absl::string_view pod_id, Label(pod["super_pod_id"], 1024));
     if (!pod_ids.insert(pod_id).second) return pod["super_pod_id"].Invalid(", a duplicate");
     HCCLX_ASSIGN_OR_RETURN(const Values members, pod["server_list"].Objects());
     std::set<uint32_t> device_ids;
-    for (const config::JsonValue& member : members) {
-      const config::JsonValue server_id = member["server_id"];
+    for (const JsonValue& member : members) {
+      const JsonValue server_id = member["server_id"];
       HCCLX_ASSIGN_OR_RETURN(const absl::string_view id, server_id.Text());
       const std::optional<uint32_t> server = builder.FindServer(id);
       if (!server) {
@@ -92,8 +92,8 @@ absl::Status ReadSuperPods(const config::JsonValue& list, const std::vector<Valu
       std::string& owner = builder.server(*server).super_pod;
       if (!owner.empty()) return server_id.Invalid(", which is already in pod ", Quoted(owner));
       owner = std::string(pod_id);
-      for (const config::JsonValue& device : devices[*server]) {
-        const config::JsonValue device_id = device["super_device_id"];
+      for (const JsonValue& device : devices[*server]) {
+        const JsonValue device_id = device["super_device_id"];
         HCCLX_ASSIGN_OR_RETURN(const uint32_t number, device_id.Unsigned(0, UINT32_MAX));
         if (!device_ids.insert(number).second) return device_id.Invalid(", a duplicate in its pod");
       }
@@ -107,14 +107,14 @@ absl::Status ReadSuperPods(const config::JsonValue& list, const std::vector<Valu
   return absl::OkStatus();
 }
 
-absl::Status ReadGroup(const config::JsonValue& group, bool lab,
-                       std::set<absl::string_view>& pod_names, RankTableBuilder& builder) {
+absl::Status ReadGroup(const JsonValue& group, bool lab, std::set<absl::string_view>& pod_names,
+                       RankTableBuilder& builder) {
   HCCLX_RETURN_IF_ERROR(group["group_name"].Text().status());
   HCCLX_ASSIGN_OR_RETURN(const Values instances, SomeObjects(group["instance_list"]));
   HCCLX_RETURN_IF_ERROR(CheckCount(group["instance_count"], instances.size(), "instances"));
   std::set<uint32_t> servers;
   size_t device_count = 0;
-  for (const config::JsonValue& instance : instances) {
+  for (const JsonValue& instance : instances) {
     HCCLX_ASSIGN_OR_RETURN(const uint32_t server, ReadServer(instance, builder));
     HCCLX_ASSIGN_OR_RETURN(const Values devices, SomeObjects(instance["devices"]));
     absl::string_view pod_name;
@@ -124,7 +124,7 @@ absl::Status ReadGroup(const config::JsonValue& group, bool lab,
     } else if (devices.size() != 1) {
       return instance["devices"].Invalid(" of ", devices.size(), " but one rank_id takes one");
     }
-    for (const config::JsonValue& device : devices) {
+    for (const JsonValue& device : devices) {
       HCCLX_ASSIGN_OR_RETURN(RankTable::Rank rank, ReadDevice(device, server, builder));
       rank.pod_name = std::string(pod_name);
       HCCLX_RETURN_IF_ERROR(builder.AddRank(
@@ -138,10 +138,10 @@ absl::Status ReadGroup(const config::JsonValue& group, bool lab,
 }
 
 // Gives the address if it belongs to a host's NIC rather than to a chip.
-absl::StatusOr<std::optional<config::JsonValue>> ReadLevelAddress(const config::JsonValue& item,
-                                                                  RankTableBuilder& builder) {
+absl::StatusOr<std::optional<JsonValue>> ReadLevelAddress(const JsonValue& item,
+                                                          RankTableBuilder& builder) {
   constexpr size_t kEidDigits = 32;
-  const config::JsonValue address = item["addr"];
+  const JsonValue address = item["addr"];
   const std::string type = absl::AsciiStrToUpper(item["addr_type"].text());
   if (type != "IPV4" && type != "IPV6" && type != "EID") {
     return item["addr_type"].Invalid(" but must be IPV4, IPV6 or EID");
@@ -153,8 +153,7 @@ absl::StatusOr<std::optional<config::JsonValue>> ReadLevelAddress(const config::
     if (text.size() != kEidDigits || !std::ranges::all_of(text, absl::ascii_isxdigit)) {
       builder.Warn(address, ", which is not 32 hex digits");
     }
-  } else if (std::ranges::any_of(ports,
-                                 [](config::JsonValue port) { return port.text() == "d2h"; })) {
+  } else if (std::ranges::any_of(ports, [](JsonValue port) { return port.text() == "d2h"; })) {
     return address;
   } else {
     builder.CheckDeviceAddress(address);
@@ -164,21 +163,21 @@ absl::StatusOr<std::optional<config::JsonValue>> ReadLevelAddress(const config::
 
 struct Placement {
   absl::string_view instance;  // At layer 0; empty if the rank has no such layer.
-  std::optional<config::JsonValue> host_nic;
+  std::optional<JsonValue> host_nic;
 };
 
-absl::StatusOr<Placement> ReadLevels(const config::JsonValue& list, RankTableBuilder& builder) {
+absl::StatusOr<Placement> ReadLevels(const JsonValue& list, RankTableBuilder& builder) {
   HCCLX_ASSIGN_OR_RETURN(const Values levels, list.Objects());
   Placement placement;
   std::bitset<8> layers;
-  for (const config::JsonValue& level : levels) {
+  for (const JsonValue& level : levels) {
     HCCLX_ASSIGN_OR_RETURN(const uint32_t layer, level["net_layer"].Unsigned(0, layers.size() - 1));
     if (layers[layer]) return level["net_layer"].Invalid(", a duplicate");
     layers[layer] = true;
     HCCLX_ASSIGN_OR_RETURN(const absl::string_view instance, Label(level["net_instance_id"], 1024));
     if (layer == 0) placement.instance = instance;
     HCCLX_ASSIGN_OR_RETURN(const Values addresses, level["rank_addr_list"].Objects());
-    for (const config::JsonValue& item : addresses) {
+    for (const JsonValue& item : addresses) {
       HCCLX_ASSIGN_OR_RETURN(const auto host_nic, ReadLevelAddress(item, builder));
       if (!placement.host_nic) placement.host_nic = host_nic;
     }
@@ -187,7 +186,7 @@ absl::StatusOr<Placement> ReadLevels(const config::JsonValue& list, RankTableBui
 }
 
 // device_id may repeat here, because one layer-0 instance may span hosts.
-absl::Status ReadRank(const config::JsonValue& item, uint32_t id, RankTableBuilder& builder) {
+absl::Status ReadRank(const JsonValue& item, uint32_t id, RankTableBuilder& builder) {
   RankTable::Rank rank;
   HCCLX_ASSIGN_OR_RETURN(rank.device_id, item["device_id"].Unsigned(0, INT32_MAX));
   HCCLX_RETURN_IF_ERROR(item["local_id"].Unsigned(0, INT32_MAX).status());
@@ -199,12 +198,12 @@ absl::Status ReadRank(const config::JsonValue& item, uint32_t id, RankTableBuild
   } else {
     rank.server = builder.ServerIndex(placement.instance);
   }
-  const auto offer = [&](const config::JsonValue& address, absl::string_view field) {
+  const auto offer = [&](const JsonValue& address, absl::string_view field) {
     if (!builder.OfferHostAddress(rank.server, address, field)) {
       builder.Warn(address, ", which is not an IP address");
     }
   };
-  if (const config::JsonValue plane = item["control_plane"]) {
+  if (const JsonValue plane = item["control_plane"]) {
     HCCLX_RETURN_IF_ERROR(plane["addr"].Text().status());
     HCCLX_RETURN_IF_ERROR(OptionalPort(plane["listen_port"]).status());
     offer(plane["addr"], "control_plane");
@@ -215,55 +214,54 @@ absl::Status ReadRank(const config::JsonValue& item, uint32_t id, RankTableBuild
 
 }  // namespace
 
-absl::StatusOr<RankTable> ReadServerList(const config::JsonValue& root, absl::string_view version) {
+absl::StatusOr<RankTable> ReadServerList(const JsonValue& root, absl::string_view version) {
   if (!root["server_list"]) {
     return root["server_list"].Invalid(" at the top level, so this is not an HCCL rank table");
   }
   HCCLX_ASSIGN_OR_RETURN(const Values servers, SomeObjects(root["server_list"]));
-  if (const config::JsonValue count = root["server_count"]) {
+  if (const JsonValue count = root["server_count"]) {
     HCCLX_RETURN_IF_ERROR(CheckCount(count, servers.size(), "servers"));
   }
   RankTableBuilder builder;
   std::vector<Values> devices;
-  for (const config::JsonValue& item : servers) {
+  for (const JsonValue& item : servers) {
     HCCLX_ASSIGN_OR_RETURN(const uint32_t server, ReadServer(item, builder));
     if (server < devices.size()) {
       return item["server_id"].Invalid(", a duplicate of ", servers[server]["server_id"].Path());
     }
     HCCLX_ASSIGN_OR_RETURN(devices.emplace_back(), SomeObjects(item["device"]));
-    for (const config::JsonValue& device : devices.back()) {
+    for (const JsonValue& device : devices.back()) {
       HCCLX_ASSIGN_OR_RETURN(RankTable::Rank rank, ReadDevice(device, server, builder));
       HCCLX_RETURN_IF_ERROR(builder.AddRank(std::move(rank), device["rank_id"]));
     }
   }
-  if (const config::JsonValue pods = root["super_pod_list"]; pods && version == "1.2") {
+  if (const JsonValue pods = root["super_pod_list"]; pods && version == "1.2") {
     HCCLX_RETURN_IF_ERROR(ReadSuperPods(pods, devices, builder));
   }
   return std::move(builder).Finish(version);
 }
 
-absl::StatusOr<RankTable> ReadGroupList(const config::JsonValue& root) {
+absl::StatusOr<RankTable> ReadGroupList(const JsonValue& root) {
   HCCLX_ASSIGN_OR_RETURN(const Values groups, SomeObjects(root["group_list"]));
   HCCLX_RETURN_IF_ERROR(CheckCount(root["group_count"], groups.size(), "groups"));
   const bool lab = static_cast<bool>(root["deploy_mode"]);
-  if (const config::JsonValue nic = root["para_plane_nic_location"];
-      lab && nic.text() != "device") {
+  if (const JsonValue nic = root["para_plane_nic_location"]; lab && nic.text() != "device") {
     return nic.Invalid(" but must be \"device\"");
   }
   RankTableBuilder builder;
   std::set<absl::string_view> pod_names;
-  for (const config::JsonValue& group : groups) {
+  for (const JsonValue& group : groups) {
     HCCLX_RETURN_IF_ERROR(ReadGroup(group, lab, pod_names, builder));
   }
   return std::move(builder).Finish(lab ? "group_list-lab" : "group_list-pod");
 }
 
-absl::StatusOr<RankTable> ReadRankList(const config::JsonValue& root) {
+absl::StatusOr<RankTable> ReadRankList(const JsonValue& root) {
   HCCLX_ASSIGN_OR_RETURN(const Values items, SomeObjects(root["rank_list"]));
   HCCLX_RETURN_IF_ERROR(CheckCount(root["rank_count"], items.size(), "ranks"));
   // In rank order, so that a server's address is that of its first rank.
-  std::vector<std::pair<uint32_t, config::JsonValue>> ranks;
-  for (const config::JsonValue& item : items) {
+  std::vector<std::pair<uint32_t, JsonValue>> ranks;
+  for (const JsonValue& item : items) {
     HCCLX_ASSIGN_OR_RETURN(const uint32_t id, item["rank_id"].Unsigned(0, items.size() - 1));
     ranks.emplace_back(id, item);
   }

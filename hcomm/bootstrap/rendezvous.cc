@@ -98,7 +98,7 @@ absl::StatusOr<std::vector<std::string>> AddressesOf(const std::string& host, De
 // join, and rank 0's, whose address the user may have overridden.
 std::optional<std::vector<std::string>> AllowedIps(const RendezvousSpec& rendezvous,
                                                    const JoinRequest& request,
-                                                   const config::Settings& settings) {
+                                                   const Settings& settings) {
   if (!settings.job_token.empty() || rendezvous.host_ips.empty()) return settings.whitelist;
   std::vector<std::string> ips = rendezvous.host_ips;
   for (const transport::Address& address : request.addresses) {
@@ -120,7 +120,7 @@ uint64_t PublicId(const transport::Secret& secret, absl::string_view text) {
 
 }  // namespace
 
-absl::Status CreateRootInfo(const config::Settings& settings, HcclRootInfo& info) {
+absl::Status CreateRootInfo(const Settings& settings, HcclRootInfo& info) {
   RaiseDescriptorLimit();
   HCCLX_ASSIGN_OR_RETURN(const std::string ip, ChooseHostAddress(settings));
   RootInfo root = {.version = RootInfo::kVersion,
@@ -144,7 +144,7 @@ absl::Status CreateRootInfo(const config::Settings& settings, HcclRootInfo& info
 
 absl::StatusOr<BootstrapResult> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank,
                                                uint32_t size, int32_t device,
-                                               const config::Settings& settings) {
+                                               const Settings& settings) {
   HCCLX_RETURN_IF_ERROR(CheckPlace(rank, size));
   RootInfo root{};
   uint64_t checksum = 0;
@@ -174,7 +174,7 @@ absl::StatusOr<BootstrapResult> JoinByRootInfo(const HcclRootInfo& info, uint32_
 }
 
 absl::StatusOr<BootstrapResult> JoinBySpec(const RendezvousSpec& rendezvous, int32_t device,
-                                           const config::Settings& settings) {
+                                           const Settings& settings) {
   const bool unnumbered = rendezvous.rank == RendezvousSpec::kAnyRank;
   HCCLX_RETURN_IF_ERROR(CheckPlace(unnumbered ? 0 : rendezvous.rank, rendezvous.size));
   RaiseDescriptorLimit();

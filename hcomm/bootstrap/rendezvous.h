@@ -10,8 +10,6 @@
 // and rank. A second process that finds the lock taken calls the holder, and both fail.
 #pragma once
 
-#include <string>
-
 #include "hccl/hccl_types.h"
 #include "hcomm/bootstrap/peer_table.h"
 #include "hcomm/bootstrap/rendezvous_spec.h"
@@ -20,13 +18,13 @@
 namespace hcclx::bootstrap {
 
 // Starts a server on a thread of its own, and writes its address and secret into `info`.
-absl::Status CreateRootInfo(const config::Settings& settings, HcclRootInfo& info);
+absl::Status CreateRootInfo(const Settings& settings, HcclRootInfo& info);
 
 // These block until all ranks have come, for at most HCCL_CONNECT_TIMEOUT.
 absl::StatusOr<BootstrapResult> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank,
                                                uint32_t size, int32_t device,
-                                               const config::Settings& settings);
+                                               const Settings& settings);
 absl::StatusOr<BootstrapResult> JoinBySpec(const RendezvousSpec& rendezvous, int32_t device,
-                                           const config::Settings& settings);
+                                           const Settings& settings);
 
 }  // namespace hcclx::bootstrap

@@ -269,7 +269,7 @@ class Client {
     const auto self = std::ranges::find(heard.members(), local_name_, &wire::Member::local_name);
     if (self == heard.members().end() || heard.salt().size() != sizeof(transport::Nonce) ||
         heard.members_size() != static_cast<int>(request_.size)) {
-      return Error(HCCL_E_NETWORK, "the rendezvous sent a malformed roster");
+      return Error(HCCL_E_NETWORK, "the rendezvous sent a malformed peer table");
     }
     peer_table.rank = self - heard.members().begin();
     peer_table.job = heard.job();
@@ -304,7 +304,7 @@ class Client {
                      DescribeRank(peer.rank, member.host_name, member.pid),
                      " on another server; set it to auto");
       }
-      if (transport->uses_network() && !bootstrap_.network_listener) {
+      if (transport->uses_network && !bootstrap_.network_listener) {
         HCCLX_ASSIGN_OR_RETURN(bootstrap_.network_listener, std::move(network_listener_));
       }
     }

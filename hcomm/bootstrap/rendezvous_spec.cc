@@ -35,9 +35,9 @@ std::optional<uint64_t> MasterPort() {
 }
 
 // The user's rendezvous port at `index`, or `fallback`; the next one if PyTorch's store is there.
-uint16_t ChoosePort(const config::Settings& settings, uint32_t index, uint32_t fallback) {
+uint16_t ChoosePort(const Settings& settings, uint32_t index, uint32_t fallback) {
   const auto at = [&](uint32_t step) {
-    const std::vector<uint16_t>& ports = settings.meeting_ports;
+    const std::vector<uint16_t>& ports = settings.rendezvous_ports;
     return ports.empty() ? fallback + step : ports[(index + step) % ports.size()];
   };
   return static_cast<uint16_t>(at(0) == MasterPort() ? at(1) : at(0));
@@ -69,7 +69,7 @@ void LogWarningsOnce(const RankTable& table, const std::string& job) {
   }
 }
 
-std::string RootHostOf(const RankTable& table, const config::Settings& settings) {
+std::string RootHostOf(const RankTable& table, const Settings& settings) {
   const RankTable::Server& server = table.servers.front();
   for (const std::string& host :
        {settings.root_host, server.host_ip, UsableHost(Variable("MASTER_ADDR").text())}) {
@@ -78,7 +78,7 @@ std::string RootHostOf(const RankTable& table, const config::Settings& settings)
   return table.format == "2.0" ? "" : UsableHost(server.id);
 }
 
-absl::StatusOr<Launch> LaunchFromTable(const config::Settings& settings) {
+absl::StatusOr<Launch> LaunchFromTable(const Settings& settings) {
   std::filesystem::path path = Variable("RANK_TABLE_FILE").text();
   if (path.empty()) path = Variable("MINDSPORE_HCCL_CONFIG_PATH").text();
   // ModelArts names the folder.
@@ -103,7 +103,7 @@ absl::StatusOr<Launch> LaunchFromTable(const config::Settings& settings) {
 }  // namespace
 
 absl::StatusOr<RendezvousSpec> RendezvousFromTable(const RankTable& table, uint32_t rank,
-                                                   const config::Settings& settings) {
+                                                   const Settings& settings) {
   if (rank >= table.ranks.size()) {
     return Error(HCCL_E_PARA, "rank ", rank, " is not in rank table ", Printable(table.name),
                  ", whose ranks are 0 to ", table.ranks.size() - 1);
@@ -135,7 +135,7 @@ absl::StatusOr<RendezvousSpec> RendezvousFromTable(const RankTable& table, uint3
   return rendezvous;
 }
 
-absl::StatusOr<Launch> LaunchFromEnvironment(const config::Settings& settings) {
+absl::StatusOr<Launch> LaunchFromEnvironment(const Settings& settings) {
   const Launcher launcher = DetectLauncher();
   if (launcher == Launcher::kNone) {
     return Error(HCCL_E_PARA,
@@ -143,7 +143,7 @@ absl::StatusOr<Launch> LaunchFromEnvironment(const config::Settings& settings) {
                  "or torchrun, or set RANK_TABLE_FILE and RANK_ID");
   }
   if (launcher == Launcher::kRankTable) return LaunchFromTable(settings);
-  HCCLX_ASSIGN_OR_RETURN(const LauncherFacts facts, AskLauncher(launcher, settings));
+  HCCLX_ASSIGN_OR_RETURN(const LauncherInfo facts, ReadLauncherInfo(launcher, settings));
   RendezvousSpec rendezvous{.rank = facts.rank,
                             .size = facts.size,
                             .job = Fingerprint(absl::StrCat(facts.name, ":", facts.job_id))};

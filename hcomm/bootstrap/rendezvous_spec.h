@@ -11,6 +11,8 @@
 
 namespace hcclx::bootstrap {
 
+using config::Settings;
+
 struct RendezvousSpec {
   // As `rank`, leaves the numbering to the rendezvous.
   static constexpr uint32_t kAnyRank = ~uint32_t{0};
@@ -33,7 +35,7 @@ struct RendezvousSpec {
 
 // Uses no network, so `host` may turn out not to resolve, or not to be rank 0's own.
 absl::StatusOr<RendezvousSpec> RendezvousFromTable(const RankTable& table, uint32_t rank,
-                                                   const config::Settings& settings);
+                                                   const Settings& settings);
 
 struct Launch {
   RendezvousSpec rendezvous;
@@ -41,7 +43,7 @@ struct Launch {
 };
 
 // Reads the variables of hcclx run, mpirun, srun or torchrun; the innermost if they are nested.
-absl::StatusOr<Launch> LaunchFromEnvironment(const config::Settings& settings);
+absl::StatusOr<Launch> LaunchFromEnvironment(const Settings& settings);
 
 // Whether one of those launchers started this process as a rank.
 bool UnderLauncher();

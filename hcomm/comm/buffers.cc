@@ -4,8 +4,6 @@
 #include <bit>
 #include <span>
 
-#include "hcomm/types/data_type.h"
-
 namespace hcclx::comm {
 namespace {
 

@@ -53,7 +53,7 @@ struct CallBuffers {
   bool CopyInput(executor::TileIo& io);
 };
 
-// How this rank will run it.
+// The plan chosen for a call.
 struct SelectedPlan {
   executor::Plan* plan;
   uint32_t rank;

@@ -11,14 +11,13 @@
 namespace hcclx::comm {
 namespace {
 
-class ConcurrentTasks final : public device::Task {
+class ConcurrentTasks final : public Task {
  public:
-  explicit ConcurrentTasks(std::vector<std::unique_ptr<device::Task>> tasks)
-      : tasks_(std::move(tasks)) {}
+  explicit ConcurrentTasks(std::vector<std::unique_ptr<Task>> tasks) : tasks_(std::move(tasks)) {}
 
   device::Progress Poll(absl::Status& error) override {
     bool advanced = false;
-    for (std::unique_ptr<device::Task>& task : tasks_) {
+    for (std::unique_ptr<Task>& task : tasks_) {
       absl::Status failure;
       const device::Progress progress = task->Poll(failure);
       advanced = advanced || progress != device::Progress::kBlocked;
@@ -32,39 +31,39 @@ class ConcurrentTasks final : public device::Task {
   }
 
   void Visit(const Visitor& visit) const override {
-    for (const std::unique_ptr<device::Task>& task : tasks_) task->Visit(visit);
+    for (const std::unique_ptr<Task>& task : tasks_) task->Visit(visit);
   }
 
  private:
-  std::vector<std::unique_ptr<device::Task>> tasks_;
+  std::vector<std::unique_ptr<Task>> tasks_;
   absl::Status first_failure_;
 };
 
 }  // namespace
 
 void CallBatch::Start() {
-  Nest& nest = PerThread<Nest>();
-  if (nest.depth == 0) nest.batch = std::make_unique<CallBatch>();
-  ++nest.depth;
+  GroupState& state = PerThread<GroupState>();
+  if (state.depth == 0) state.batch = std::make_unique<CallBatch>();
+  ++state.depth;
 }
 
 absl::Status CallBatch::End() {
-  Nest& nest = PerThread<Nest>();
-  if (nest.depth == 0) {
+  GroupState& state = PerThread<GroupState>();
+  if (state.depth == 0) {
     return Error(HCCL_E_NOT_SUPPORT, "this thread has no group to end; call HcclGroupStart first");
   }
-  if (--nest.depth > 0) return absl::OkStatus();
-  return std::exchange(nest.batch, nullptr)->Submit();
+  if (--state.depth > 0) return absl::OkStatus();
+  return std::exchange(state.batch, nullptr)->Submit();
 }
 
-void CallBatch::Add(device::Stream* stream, SpinLock* lock, Build build) {
+void CallBatch::Add(Stream* stream, SpinLock* lock, Build build) {
   members_.push_back(
       {stream == nullptr ? nullptr : stream->shared_from_this(), lock, std::move(build)});
 }
 
-void CallBatch::AddOwnMessage(device::Stream& stream, const void* owner, const Call& call,
-                              std::byte* data) {
-  own_messages_.push_back(
+void CallBatch::AddSelfTransfer(Stream& stream, const void* owner, const Call& call,
+                                std::byte* data) {
+  self_transfers_.push_back(
       {stream.shared_from_this(), owner, call, data,
        device::RetainBuffer(
            data, call.signature.count * SizeOf(static_cast<HcclDataType>(call.signature.type)))});
@@ -76,7 +75,7 @@ void CallBatch::AddBlocking(std::function<absl::Status()> call) {
 
 absl::Status CallBatch::Submit() {
   // The other calls go ahead even so, because their peers have done nothing wrong.
-  absl::Status status = PairOwnMessages();
+  absl::Status status = PairSelfTransfers();
   status.Update(Enqueue());
   status.Update(RunBlocking());
   return status;
@@ -91,9 +90,9 @@ absl::Status CallBatch::Enqueue() {
   for (SpinLock* lock : locks) held.emplace_back(*lock);
 
   absl::Status status;
-  std::map<device::Stream*, std::vector<std::unique_ptr<device::Task>>> by_stream;
+  std::map<Stream*, std::vector<std::unique_ptr<Task>>> by_stream;
   for (const Member& member : members_) {
-    absl::StatusOr<std::unique_ptr<device::Task>> task = member.build();
+    absl::StatusOr<std::unique_ptr<Task>> task = member.build();
     status.Update(task.status());
     if (task.ok() && *task) by_stream[member.stream.get()].push_back(*std::move(task));
   }
@@ -103,14 +102,14 @@ absl::Status CallBatch::Enqueue() {
   return status;
 }
 
-absl::Status CallBatch::PairOwnMessages() {
-  while (!own_messages_.empty()) {
-    const OwnMessage first = own_messages_.front();
-    const auto second = std::ranges::find_if(own_messages_, [&](const OwnMessage& other) {
+absl::Status CallBatch::PairSelfTransfers() {
+  while (!self_transfers_.empty()) {
+    const SelfTransfer first = self_transfers_.front();
+    const auto second = std::ranges::find_if(self_transfers_, [&](const SelfTransfer& other) {
       return other.owner == first.owner && other.call.receives != first.call.receives &&
              other.call.signature.root == first.call.signature.root;
     });
-    if (second == own_messages_.end() || second->call.signature != first.call.signature ||
+    if (second == self_transfers_.end() || second->call.signature != first.call.signature ||
         second->stream != first.stream) {
       return Error(HCCL_E_PARA, Describe(first.call), " has this rank as its peer, so it needs a ",
                    first.call.receives ? "send" : "receive",
@@ -125,8 +124,8 @@ absl::Status CallBatch::PairOwnMessages() {
               to.stream->device(), std::vector<device::CopyRange>{
                                        {to.data, from.data, bytes, 0, to.buffer, from.buffer}});
         });
-    own_messages_.erase(second);
-    own_messages_.erase(own_messages_.begin());
+    self_transfers_.erase(second);
+    self_transfers_.erase(self_transfers_.begin());
   }
   return absl::OkStatus();
 }

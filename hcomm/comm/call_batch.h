@@ -12,12 +12,15 @@
 
 namespace hcclx::comm {
 
+using device::Stream;
+using device::Task;
+
 class CallBatch {
  public:
   // The batch that the calling thread has begun with HcclGroupStart, or null.
-  static CallBatch* Open() {
-    Nest& nest = PerThread<Nest>();
-    return nest.depth > 0 ? nest.batch.get() : nullptr;
+  static CallBatch* Current() {
+    GroupState& state = PerThread<GroupState>();
+    return state.depth > 0 ? state.batch.get() : nullptr;
   }
 
   static void Start();
@@ -27,28 +30,28 @@ class CallBatch {
   // A call takes its turn in its communicator only as it joins its stream, or it and another
   // thread's call could each wait for the other. So `build` runs at Submit, under `lock`, which it
   // must keep alive. It may give no task.
-  using Build = std::function<absl::StatusOr<std::unique_ptr<device::Task>>()>;
-  void Add(device::Stream* stream, SpinLock* lock, Build build);
+  using Build = std::function<absl::StatusOr<std::unique_ptr<Task>>()>;
+  void Add(Stream* stream, SpinLock* lock, Build build);
 
   // A message from a rank to itself. `owner` tells communicators apart.
-  void AddOwnMessage(device::Stream& stream, const void* owner, const Call& call, std::byte* data);
+  void AddSelfTransfer(Stream& stream, const void* owner, const Call& call, std::byte* data);
 
   // A call that blocks until other ranks make theirs. Each gets a thread.
   void AddBlocking(std::function<absl::Status()> call);
 
   // Turns those messages into copies. Submit does it too.
-  absl::Status PairOwnMessages();
+  absl::Status PairSelfTransfers();
 
   absl::Status Submit();
 
  private:
-  struct Nest {
+  struct GroupState {
     uint64_t depth = 0;
     std::unique_ptr<CallBatch> batch;
   };
 
-  struct OwnMessage {
-    std::shared_ptr<device::Stream> stream;
+  struct SelfTransfer {
+    std::shared_ptr<Stream> stream;
     const void* owner;
     Call call;
     std::byte* data;
@@ -56,7 +59,7 @@ class CallBatch {
   };
 
   struct Member {
-    std::shared_ptr<device::Stream> stream;
+    std::shared_ptr<Stream> stream;
     SpinLock* lock;
     Build build;
   };
@@ -65,7 +68,7 @@ class CallBatch {
   absl::Status RunBlocking();
 
   std::vector<Member> members_;
-  std::vector<OwnMessage> own_messages_;
+  std::vector<SelfTransfer> self_transfers_;
   std::vector<std::function<absl::Status()>> blocking_;
 };
 

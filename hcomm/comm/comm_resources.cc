@@ -14,13 +14,13 @@ namespace {
 constexpr size_t kLargestGpuSlot = 1 << 30;
 
 const transport::Endpoint& EndpointOf(const bootstrap::PeerTable& peer_table,
-                                      const health::Membership& membership, uint32_t rank) {
+                                      const Membership& membership, uint32_t rank) {
   return peer_table.members[membership.job_ranks[rank]].endpoint;
 }
 
 // Ranks count as one server if they could share memory, even when told to use TCP.
 schedule::Topology TopologyOf(const bootstrap::PeerTable& peer_table,
-                              const health::Membership& membership) {
+                              const Membership& membership) {
   std::map<std::pair<std::string, std::string>, uint32_t> servers;
   std::vector<uint32_t> labels;
   for (uint32_t rank = 0; rank < membership.job_ranks.size(); ++rank) {
@@ -42,8 +42,8 @@ config::AlgoChoice MeshUnlessForced(config::AlgoChoice choice) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CommResources>> CommResources::Create(
-    const std::shared_ptr<control::ControlService>& service, health::Membership membership,
-    const config::Settings& settings, device::Device& device) {
+    const std::shared_ptr<ControlService>& service, Membership membership, const Settings& settings,
+    device::Device& device) {
   std::vector<const transport::Transport*> transports;
   for (uint32_t peer = 0; peer < membership.job_ranks.size(); ++peer) {
     transports.push_back(transport::ChooseTransport(
@@ -66,7 +66,7 @@ absl::StatusOr<std::shared_ptr<CommResources>> CommResources::Create(
 
 CommResources::CommResources(CommControl control,
                              std::vector<const transport::Transport*> transports,
-                             const config::Settings& settings, device::Device& device)
+                             const Settings& settings, device::Device& device)
     : control_(std::move(control)),
       peer_table_(control_.service->peer_table()),
       transports_(std::move(transports)),
@@ -87,11 +87,10 @@ CommResources::~CommResources() {
   control_.service->link_connector().Forget(health().membership.id);
 }
 
-Planner::Input CommResources::PlannerInputOf(TrafficClass traffic_class,
-                                             const config::Settings& settings) {
-  const health::Membership& membership = health().membership;
+Planner::Input CommResources::PlannerInputOf(TrafficClass traffic_class, const Settings& settings) {
+  const Membership& membership = health().membership;
   schedule::Machine machine = {.ranks_per_core = peer_table_.most_ranks_per_core};
-  if (transports_[membership.rank]->uses_network()) machine.inside = schedule::kNetworkModel;
+  if (transports_[membership.rank]->uses_network) machine.inside = schedule::kNetworkModel;
   machine.outside = schedule::NetworkModelFor(Seconds(peer_table_.round_trip));
   const config::AlgoChoice forced =
       device_.traits.is_host ? settings.algo : MeshUnlessForced(settings.algo);
@@ -120,11 +119,11 @@ size_t CommResources::SlotBytes(TrafficClass traffic_class) const {
                                 lock_step ? Seconds(peer_table_.round_trip) : 0, buffer_bytes_);
 }
 
-transport::Link& CommResources::LinkTo(TrafficClass traffic_class, uint32_t peer) {
+Link& CommResources::LinkTo(TrafficClass traffic_class, uint32_t peer) {
   const std::lock_guard lock(mutex_);
   if (const auto found = links_.find({traffic_class, peer}); found != links_.end())
     return *found->second;
-  const health::Membership& membership = health().membership;
+  const Membership& membership = health().membership;
   const transport::LinkSpec spec = {.self = EndpointOf(peer_table_, membership, membership.rank),
                                     .peer = EndpointOf(peer_table_, membership, peer),
                                     .communicator = membership.id,
@@ -134,24 +133,23 @@ transport::Link& CommResources::LinkTo(TrafficClass traffic_class, uint32_t peer
                                                ? nullptr
                                                : dynamic_cast<device::Gpu*>(&device_)};
   const transport::Transport& transport = *transports_[peer];
-  transport::Link& link = *links_
-                               .emplace(std::pair(traffic_class, peer),
-                                        transport.Connect(control_.service->link_connector(), spec))
-                               .first->second;
+  Link& link = *links_
+                    .emplace(std::pair(traffic_class, peer),
+                             transport.connect(control_.service->link_connector(), spec))
+                    .first->second;
   constexpr const char* kContents[] = {"collectives", "barriers", "messages"};
   Log(LogLevel::kDebug, "rank ", membership.rank, " of ", Quoted(membership.name), " reaches rank ",
-      peer, " over ", transport.name(), " for ", kContents[static_cast<size_t>(traffic_class)],
+      peer, " over ", transport.name, " for ", kContents[static_cast<size_t>(traffic_class)],
       ", in tiles of ", spec.slot_bytes, " bytes");
-  health().AddLink(traffic_class, peer, transport.name(), link);
+  health().AddLink(traffic_class, peer, transport.name, link);
   return link;
 }
 
 P2pQueue& CommResources::OpenP2pQueue(uint32_t peer) {
   const std::lock_guard lock(mutex_);
   if (p2p_queues_[peer] == nullptr) {
-    p2p_queues_[peer] =
-        &open_p2p_queues_.emplace_back(LinkTo(TrafficClass::kMessage, peer),
-                                       SlotBytes(TrafficClass::kMessage), device_, p2p_limits_);
+    p2p_queues_[peer] = &open_p2p_queues_.emplace_back(
+        LinkTo(TrafficClass::kP2p, peer), SlotBytes(TrafficClass::kP2p), device_, p2p_limits_);
   }
   return *p2p_queues_[peer];
 }
@@ -160,7 +158,7 @@ uint64_t CommResources::PayloadSentOver(absl::string_view transport) const {
   const std::lock_guard lock(mutex_);
   uint64_t bytes = 0;
   for (const auto& [key, link] : links_) {
-    if (transport == transports_[key.second]->name()) bytes += link->traffic().payload_sent;
+    if (transport == transports_[key.second]->name) bytes += link->traffic().payload_sent;
   }
   return bytes;
 }

@@ -17,6 +17,11 @@
 
 namespace hcclx::comm {
 
+using config::Settings;
+using control::ControlService;
+using health::CommHealth;
+using health::Membership;
+
 // The collectives of one traffic class take turns in the order of their calls, whatever their
 // streams.
 struct CollectiveQueue {
@@ -32,25 +37,25 @@ struct CollectiveQueue {
 
 // A communicator's health, with the service that it needs.
 struct CommControl {
-  std::shared_ptr<control::ControlService> service;
-  std::shared_ptr<health::CommHealth> health;
+  std::shared_ptr<ControlService> service;
+  std::shared_ptr<CommHealth> health;
 };
 
 // The communicator's lock guards all that is not in a running call's hands.
 class CommResources {
  public:
   static absl::StatusOr<std::shared_ptr<CommResources>> Create(
-      const std::shared_ptr<control::ControlService>& service, health::Membership membership,
-      const config::Settings& settings, device::Device& device);
+      const std::shared_ptr<ControlService>& service, Membership membership,
+      const Settings& settings, device::Device& device);
 
   CommResources(CommControl control, std::vector<const transport::Transport*> transports,
-                const config::Settings& settings, device::Device& device);
+                const Settings& settings, device::Device& device);
   ~CommResources();
   CommResources(const CommResources&) = delete;
   CommResources& operator=(const CommResources&) = delete;
 
   const CommControl& control() const { return control_; }
-  health::CommHealth& health() const { return *control_.health; }
+  CommHealth& health() const { return *control_.health; }
   CollectiveQueue& collectives() { return collectives_; }
   CollectiveQueue& barriers() { return barriers_; }
   P2pQueue& P2pQueueOf(uint32_t peer) {
@@ -64,9 +69,9 @@ class CommResources {
   uint64_t Activity() const;
 
  private:
-  Planner::Input PlannerInputOf(TrafficClass traffic_class, const config::Settings& settings);
+  Planner::Input PlannerInputOf(TrafficClass traffic_class, const Settings& settings);
   size_t SlotBytes(TrafficClass traffic_class) const;
-  transport::Link& LinkTo(TrafficClass traffic_class, uint32_t peer);
+  Link& LinkTo(TrafficClass traffic_class, uint32_t peer);
   P2pQueue& OpenP2pQueue(uint32_t peer);
 
   const CommControl control_;
@@ -77,7 +82,7 @@ class CommResources {
   const uint64_t buffer_bytes_;
   // For these two, which the service thread adds to when it drains a queue.
   mutable std::recursive_mutex mutex_;
-  std::map<std::pair<TrafficClass, uint32_t>, std::unique_ptr<transport::Link>> links_;
+  std::map<std::pair<TrafficClass, uint32_t>, std::unique_ptr<Link>> links_;
   std::list<P2pQueue> open_p2p_queues_;
   std::vector<std::atomic<P2pQueue*>> p2p_queues_;  // By peer.
   P2pLimits p2p_limits_;

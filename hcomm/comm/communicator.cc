@@ -4,7 +4,6 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "hcomm/context/context.h"
 #include "hcomm/trace/tracing.h"
 
 namespace hcclx::comm {
@@ -23,9 +22,9 @@ uint64_t Mix(uint64_t hash, std::span<const T> values) {
 
 uint64_t Mix(uint64_t hash, uint64_t value) { return Mix<uint64_t>(hash, {&value, 1}); }
 
-// Waits until no call holds the resources. Gives up when nothing has moved for `patience`, or
+// Waits until no call holds the resources. Gives up when nothing has moved for `timeout`, or
 // sooner if the communicator has failed.
-void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration patience) {
+void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration timeout) {
   uint64_t seen = resources->Activity();
   Clock::time_point moved_at = Clock::now();
   for (Backoff backoff; resources.use_count() > 1; backoff.Pause()) {
@@ -36,23 +35,23 @@ void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration patien
       moved_at = Clock::now();
       backoff.Reset();
     }
-    if (Clock::now() - moved_at > (resources->health().error().ok() ? patience : kNoticeWithin))
+    if (Clock::now() - moved_at > (resources->health().error().ok() ? timeout : kNoticeWithin))
       return;
   }
 }
 
 absl::StatusOr<std::shared_ptr<CommResources>> OpenResources(
-    const std::shared_ptr<control::ControlService>& service, health::Membership membership,
-    const config::Settings& settings, const context::Context& context) {
+    const std::shared_ptr<ControlService>& service, Membership membership, const Settings& settings,
+    const Context& context) {
   HCCLX_ASSIGN_OR_RETURN(
       std::shared_ptr<CommResources> resources,
-      CommResources::Create(service, std::move(membership), settings, context.backend()));
-  HCCLX_RETURN_IF_ERROR(trace::JoinTrace(resources->health(), context.device()));
+      CommResources::Create(service, std::move(membership), settings, context.backend));
+  HCCLX_RETURN_IF_ERROR(trace::RegisterComm(resources->health(), context.device));
   return resources;
 }
 
 void Retire(const std::shared_ptr<CommResources>& resources) {
-  health::CommHealth& health = resources->health();
+  CommHealth& health = resources->health();
   if (resources.use_count() > 1) {
     health.Fail(Error(
         HCCL_E_TIMEOUT,
@@ -65,23 +64,23 @@ void Retire(const std::shared_ptr<CommResources>& resources) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
-    const std::shared_ptr<control::ControlService>& service, health::Membership membership,
-    config::CommConfig config, std::shared_ptr<context::Context> context) {
+    const std::shared_ptr<ControlService>& service, Membership membership, CommConfig config,
+    std::shared_ptr<Context> context) {
   HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
                          OpenResources(service, std::move(membership), config, *context));
   return std::make_shared<Communicator>(std::move(resources), std::move(config),
                                         std::move(context));
 }
 
-Communicator::Communicator(std::shared_ptr<CommResources> resources, config::CommConfig config,
-                           std::shared_ptr<context::Context> context)
+Communicator::Communicator(std::shared_ptr<CommResources> resources, CommConfig config,
+                           std::shared_ptr<Context> context)
     : rank_(resources->health().membership.rank),
       size_(resources->health().membership.job_ranks.size()),
       job_rank_(resources->health().membership.job_ranks[rank_]),
       name_(resources->health().membership.name),
       config_(std::move(config)),
       context_(std::move(context)),
-      inline_bytes_(context_->backend().traits.inline_bytes),
+      caller_runs_below_(context_->backend.traits.caller_runs_below),
       exec_timeout_(config_.exec_timeout),
       resources_(std::move(resources)) {}
 
@@ -89,7 +88,7 @@ absl::Status Communicator::Destroyed() const {
   return Error(HCCL_E_PARA, "communicator ", Quoted(name_), " has been destroyed");
 }
 
-[[gnu::cold, gnu::noinline]] absl::Status Communicator::Refusal() const {
+[[gnu::cold, gnu::noinline]] absl::Status Communicator::RejectionStatus() const {
   if (closing_) return Destroyed();
   if (!suspended_) return resources_->health().error();
   return Error(HCCL_E_SUSPENDING, "communicator ", Quoted(name_),
@@ -98,7 +97,7 @@ absl::Status Communicator::Destroyed() const {
 
 absl::StatusOr<int32_t> Communicator::Probe(uint32_t tag) {
   const std::lock_guard lock(lock_);
-  if (!ready()) return Refusal();
+  if (!ready()) return RejectionStatus();
   // Starting after the last find keeps one busy sender from starving the rest.
   for (uint32_t tried = 0; tried < size_; ++tried) {
     const uint32_t peer = next_probed_++ % size_;
@@ -131,10 +130,12 @@ absl::Status Communicator::Abort() {
   return absl::OkStatus();
 }
 
-absl::Status Communicator::HostBarrier(std::optional<Duration> timeout) {
+absl::Status Communicator::HostBarrier(int32_t timeout_ms) {
   HCCLX_ASSIGN_OR_RETURN(const CommControl control, Control());
   const std::lock_guard lock(barrier_mutex_);
-  return control.service->HostBarrier(control.health, timeout.value_or(exec_timeout_));
+  const Duration timeout =
+      timeout_ms < 0 ? exec_timeout_.load() : std::chrono::milliseconds(timeout_ms);
+  return control.service->HostBarrier(control.health, timeout);
 }
 
 absl::StatusOr<uint64_t> Communicator::PayloadSentOver(absl::string_view transport) {
@@ -153,13 +154,12 @@ absl::StatusOr<std::vector<uint32_t>> Communicator::Servers() {
 }
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Split(std::span<const uint32_t> ranks,
-                                                                  uint64_t id,
-                                                                  config::CommConfig config) {
+                                                                  uint64_t id, CommConfig config) {
   if (is_split_) {
     return Error(HCCL_E_PARA, Quoted(name_), " is itself a sub-communicator; split its parent");
   }
   HCCLX_ASSIGN_OR_RETURN(const CommControl parent, Control());
-  health::Membership membership = {.name = config.name};
+  Membership membership = {.name = config.name};
   std::set<uint32_t> seen;
   for (const uint32_t rank : ranks) {
     if (rank >= size_ || !seen.insert(rank).second) {
@@ -188,7 +188,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Shrink(Duration time
     return Error(HCCL_E_PARA, "communicator ", Quoted(name_),
                  " has been shrunk already; shrink the one that replaced it");
   }
-  HCCLX_ASSIGN_OR_RETURN(health::Membership survivors, old.service->Shrink(old.health, timeout));
+  HCCLX_ASSIGN_OR_RETURN(Membership survivors, old.service->Shrink(old.health, timeout));
   HCCLX_ASSIGN_OR_RETURN(auto shrunk, Create(old.service, std::move(survivors), config_, context_));
   shrunk_ = true;
   HCCLX_RETURN_IF_ERROR(shrunk->SetExecTimeout(exec_timeout_));
@@ -204,13 +204,13 @@ absl::Status Communicator::SetExecTimeout(Duration timeout) {
 // A rank cannot know yet whether another has failed, so all start afresh in any case.
 absl::Status Communicator::Resume() {
   HCCLX_ASSIGN_OR_RETURN(const CommControl old, Control());
-  health::Membership membership = old.health->membership;
+  Membership membership = old.health->membership;
   membership.id = Mix(membership.id, 0);
   HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
                          OpenResources(old.service, std::move(membership), config_, *context_));
   resources->health().exec_timeout = exec_timeout_.load();
   if (const std::lock_guard lock(lock_); !closing_) resources_.swap(resources);
-  AwaitCalls(resources, health::kDrainPatience);
+  AwaitCalls(resources, health::kDrainTimeout);
   Retire(resources);
   suspended_ = false;
   return absl::OkStatus();
@@ -220,14 +220,14 @@ absl::Status Communicator::Close() {
   std::unique_lock lock(lock_);
   closing_ = true;
   lock.unlock();
-  health::CommHealth& health = resources_->health();
+  CommHealth& health = resources_->health();
   const bool failure_is_known = health.failed_here();
   health.closing = true;
-  AwaitCalls(resources_, health::kDrainPatience);
+  AwaitCalls(resources_, health::kDrainTimeout);
   resources_->DropUnmatchedReceives();
   // A running call times out by itself first, with a better diagnosis.
   const Duration timeout = exec_timeout_;
-  AwaitCalls(resources_, timeout == kForever ? kForever : timeout + health::kDrainPatience);
+  AwaitCalls(resources_, timeout == kForever ? kForever : timeout + health::kDrainTimeout);
 
   lock.lock();
   std::shared_ptr<CommResources> resources = std::move(resources_);
@@ -239,7 +239,7 @@ absl::Status Communicator::Close() {
                  ? health.error()
                  : resources->control().service->CompareLastCalls(resources->control().health);
   resources.reset();
-  context_->backend().ReleaseFreed(kPeersCloseWithin);
+  context_->backend.ReleaseFreed(kPeersCloseWithin);
   return status;
 }
 

@@ -17,22 +17,25 @@
 
 namespace hcclx::comm {
 
+using config::CommConfig;
+using context::Context;
+
 // Any thread may call any of these.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   static absl::StatusOr<std::shared_ptr<Communicator>> Create(
-      const std::shared_ptr<control::ControlService>& service, health::Membership membership,
-      config::CommConfig config, std::shared_ptr<context::Context> context);
+      const std::shared_ptr<ControlService>& service, Membership membership, CommConfig config,
+      std::shared_ptr<Context> context);
 
-  Communicator(std::shared_ptr<CommResources> resources, config::CommConfig config,
-               std::shared_ptr<context::Context> context);
+  Communicator(std::shared_ptr<CommResources> resources, CommConfig config,
+               std::shared_ptr<Context> context);
 
   uint32_t rank() const { return rank_; }
   uint32_t size() const { return size_; }
   uint32_t job_rank() const { return job_rank_; }
   const std::string& name() const { return name_; }
-  const config::CommConfig& config() const { return config_; }
-  const std::shared_ptr<context::Context>& context() const { return context_; }
+  const CommConfig& config() const { return config_; }
+  const std::shared_ptr<Context>& context() const { return context_; }
   bool suspended() const { return suspended_; }
   const char* last_algorithm() const;
 
@@ -40,9 +43,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // These two add the call to `batch` if there is one, and otherwise queue it.
   absl::Status Issue(const CollectiveArguments& arguments,
-                     std::unique_ptr<CallBuffers>& call_buffers, device::Stream& stream,
-                     CallBatch* batch);
-  absl::Status Issue(const Transfer& transfer, device::Stream& stream, CallBatch* batch);
+                     std::unique_ptr<CallBuffers>& call_buffers, Stream& stream, CallBatch* batch);
+  absl::Status Issue(const Transfer& transfer, Stream& stream, CallBatch* batch);
 
   // A collective of no elements. It takes a sequence number, so that a rank that passed zero where
   // the others did not is found out.
@@ -54,13 +56,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // The diagnosis, or ok. It may be known before any call of this rank has failed.
   absl::Status GetAsyncError(absl::Status& diagnosis);
   absl::Status Abort();
-  absl::Status HostBarrier(std::optional<Duration> timeout);
+  absl::Status HostBarrier(int32_t timeout_ms);  // -1 is the execution timeout.
   absl::StatusOr<uint64_t> PayloadSentOver(absl::string_view transport);
   absl::StatusOr<std::vector<uint32_t>> Servers();
 
   // Talks to nobody. `ranks` are this communicator's, and include this rank.
   absl::StatusOr<std::shared_ptr<Communicator>> Split(std::span<const uint32_t> ranks, uint64_t id,
-                                                      config::CommConfig config);
+                                                      CommConfig config);
   absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Duration timeout);
 
   void Suspend() { suspended_ = true; }
@@ -76,7 +78,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  private:
   absl::StatusOr<CommControl> Control();
   absl::Status Destroyed() const;
-  absl::Status Refusal() const;
+  absl::Status RejectionStatus() const;
   bool ready() const { return !closing_ && !suspended_ && !resources_->health().failed_here(); }
 
   // These need the lock. They hand the call's task to `sink`.
@@ -86,20 +88,20 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   template <typename Sink>
   absl::Status Submit(const Transfer& transfer, Sink&& sink);
   template <typename Work, typename Sink, typename... Args>
-  absl::Status SubmitWork(Sink& sink, bool small, Args&&... args);
+  absl::Status SubmitWork(Sink& sink, bool try_inline, Args&&... args);
   template <typename Arguments, typename... Owned>
-  absl::Status Defer(CallBatch& batch, device::Stream& stream, const Arguments& arguments,
+  absl::Status Defer(CallBatch& batch, Stream& stream, const Arguments& arguments,
                      std::shared_ptr<Owned>... owned);
-  void TakeNumber(Operation operation);
+  void RecordEmptyCollective(Operation operation);
   void LogEntry(const Call& call, absl::string_view algorithm) const;
 
   const uint32_t rank_;
   const uint32_t size_;
   const uint32_t job_rank_;
   const std::string name_;
-  const config::CommConfig config_;
-  const std::shared_ptr<context::Context> context_;
-  const uint64_t inline_bytes_;
+  const CommConfig config_;
+  const std::shared_ptr<Context> context_;
+  const uint64_t caller_runs_below_;
   bool is_split_ = false;
   std::atomic<bool> claimed_{false};
   std::atomic<bool> suspended_{false};

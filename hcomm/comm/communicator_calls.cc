@@ -22,12 +22,13 @@ template <typename Arguments>
 struct ToStream {
   template <typename T, typename... Args>
   [[gnu::always_inline]] absl::Status Add(const std::shared_ptr<CommResources>& resources,
-                                          bool small, Args&&... args) {
-    const auto keep = [&](T& task) { task.Keep(resources, stream, Retain(arguments)); };
-    return stream.Start<T>(small, keep, resources->health(), std::forward<Args>(args)...);
+                                          bool try_inline, Args&&... args) {
+    const auto on_queued = [&](T& task) { task.OnQueued(resources, stream, Retain(arguments)); };
+    return stream.RunOrEnqueue<T>(try_inline, on_queued, resources->health(),
+                                  std::forward<Args>(args)...);
   }
 
-  device::Stream& stream;
+  Stream& stream;
   const Arguments& arguments;
 };
 
@@ -36,14 +37,14 @@ struct ToBatch {
   absl::Status Add(const std::shared_ptr<CommResources>& resources, bool /*small*/,
                    Args&&... args) {
     auto made = std::make_unique<T>(resources->health(), std::forward<Args>(args)...);
-    made->Keep(resources, stream, buffers);
+    made->OnQueued(resources, stream, buffers);
     task = std::move(made);
     return absl::OkStatus();
   }
 
-  device::Stream& stream;
+  Stream& stream;
   const BufferRefs& buffers;
-  std::unique_ptr<device::Task> task;
+  std::unique_ptr<Task> task;
 };
 
 template <typename Work, typename Sink, typename... Args>
@@ -54,13 +55,13 @@ template <typename Work, typename Sink, typename... Args>
 }  // namespace
 
 template <typename Work, typename Sink, typename... Args>
-[[gnu::always_inline]] inline absl::Status Communicator::SubmitWork(Sink& sink, bool small,
+[[gnu::always_inline]] inline absl::Status Communicator::SubmitWork(Sink& sink, bool try_inline,
                                                                     Args&&... args) {
   if (trace::Tracing()) [[unlikely]] {
-    return AddTraced<Work>(sink, resources_, small, context_->device(),
+    return AddTraced<Work>(sink, resources_, try_inline, context_->device,
                            std::forward<Args>(args)...);
   }
-  return sink.template Add<CallTask<Work>>(resources_, small, std::forward<Args>(args)...);
+  return sink.template Add<CallTask<Work>>(resources_, try_inline, std::forward<Args>(args)...);
 }
 
 [[gnu::cold, gnu::noinline]] void Communicator::LogEntry(const Call& call,
@@ -83,7 +84,7 @@ absl::Status Communicator::Submit(const CollectiveArguments& arguments,
     determinism = config_.EffectiveDeterminism();
   }
   if (!ready()) [[unlikely]] {
-    return Refusal();
+    return RejectionStatus();
   }
   CollectiveQueue& queue = arguments.operation == Operation::kBarrier ? resources_->barriers()
                                                                       : resources_->collectives();
@@ -97,26 +98,26 @@ absl::Status Communicator::Submit(const CollectiveArguments& arguments,
     call.signature.sequence = resources_->health().history.next_sequence();
     LogEntry(call, NameOf(traits.collective, algorithm));
   }
-  return SubmitWork<CollectiveWork>(sink, bytes < inline_bytes_ && !call_buffers, queue, arguments,
-                                    selected, call_buffers);
+  return SubmitWork<CollectiveWork>(sink, bytes < caller_runs_below_ && !call_buffers, queue,
+                                    arguments, selected, call_buffers);
 }
 
 template <typename Sink>
 absl::Status Communicator::Submit(const Transfer& transfer, Sink&& sink) {
-  if (!ready()) return Refusal();
+  if (!ready()) return RejectionStatus();
   if (config_.entry_log) LogEntry(transfer.call, "");
-  return SubmitWork<MessageWork>(sink, transfer.bytes < inline_bytes_,
-                                 resources_->P2pQueueOf(transfer.call.peer), transfer);
+  return SubmitWork<P2pWork>(sink, transfer.bytes < caller_runs_below_,
+                             resources_->P2pQueueOf(transfer.call.peer), transfer);
 }
 
 template <typename Arguments, typename... Owned>
-[[gnu::noinline]] absl::Status Communicator::Defer(CallBatch& batch, device::Stream& stream,
+[[gnu::noinline]] absl::Status Communicator::Defer(CallBatch& batch, Stream& stream,
                                                    const Arguments& arguments,
                                                    std::shared_ptr<Owned>... owned) {
-  if (!ready()) return Refusal();
+  if (!ready()) return RejectionStatus();
   batch.Add(&stream, &lock_,
             [self = shared_from_this(), arguments, owned..., &stream,
-             buffers = Retain(arguments)]() -> absl::StatusOr<std::unique_ptr<device::Task>> {
+             buffers = Retain(arguments)]() -> absl::StatusOr<std::unique_ptr<Task>> {
               ToBatch sink = {stream, buffers};
               HCCLX_RETURN_IF_ERROR(self->Submit(arguments, *owned..., sink));
               return std::move(sink.task);
@@ -126,7 +127,7 @@ template <typename Arguments, typename... Owned>
 
 [[gnu::flatten]] absl::Status Communicator::Issue(const CollectiveArguments& arguments,
                                                   std::unique_ptr<CallBuffers>& call_buffers,
-                                                  device::Stream& stream, CallBatch* batch) {
+                                                  Stream& stream, CallBatch* batch) {
   const std::lock_guard lock(lock_);
   if (batch != nullptr) [[unlikely]] {
     return Defer(*batch, stream, arguments,
@@ -135,7 +136,7 @@ template <typename Arguments, typename... Owned>
   return Submit(arguments, call_buffers, ToStream<CollectiveArguments>{stream, arguments});
 }
 
-[[gnu::flatten]] absl::Status Communicator::Issue(const Transfer& transfer, device::Stream& stream,
+[[gnu::flatten]] absl::Status Communicator::Issue(const Transfer& transfer, Stream& stream,
                                                   CallBatch* batch) {
   const std::lock_guard lock(lock_);
   if (transfer.call.peer != rank_) {
@@ -147,25 +148,25 @@ template <typename Arguments, typename... Owned>
                  " is its own peer; that works only within HcclBatchSendRecv or a group, beside "
                  "the matching call");
   }
-  if (!ready()) return Refusal();
-  batch->AddOwnMessage(stream, this, transfer.call, transfer.data);
+  if (!ready()) return RejectionStatus();
+  batch->AddSelfTransfer(stream, this, transfer.call, transfer.data);
   return absl::OkStatus();
 }
 
 void Communicator::Skip(Operation operation, CallBatch* batch) {
   if (batch != nullptr) {
     return batch->Add(nullptr, &lock_, [self = shared_from_this(), operation] {
-      self->TakeNumber(operation);
-      return std::unique_ptr<device::Task>();
+      self->RecordEmptyCollective(operation);
+      return std::unique_ptr<Task>();
     });
   }
   const std::lock_guard lock(lock_);
-  TakeNumber(operation);
+  RecordEmptyCollective(operation);
 }
 
-void Communicator::TakeNumber(Operation operation) {
+void Communicator::RecordEmptyCollective(Operation operation) {
   if (!ready()) return;
-  health::CommHealth& health = resources_->health();
+  CommHealth& health = resources_->health();
   Call call = {{.operation = static_cast<uint8_t>(operation)}};
   health.history.Number(call.signature, call.label);
   health.history.Add(call);

@@ -15,8 +15,7 @@ struct StateCallbacks {
 // Ranks may share a device here, so one name may stand for several of them.
 absl::Status CheckNameIsFree(const std::string& name, int32_t device, uint32_t job_rank) {
   for (const auto& [handle, comm] : Communicators::All()) {
-    if (comm->name() == name && comm->context()->device() == device &&
-        comm->job_rank() == job_rank) {
+    if (comm->name() == name && comm->context()->device == device && comm->job_rank() == job_rank) {
       return Error(HCCL_E_PARA, "communicator ", Quoted(name), " already exists on device ", device,
                    "; destroy it first, or give this one another hcclCommName");
     }
@@ -27,39 +26,37 @@ absl::Status CheckNameIsFree(const std::string& name, int32_t device, uint32_t j
 }  // namespace
 
 Join JoinAt(const bootstrap::RendezvousSpec& rendezvous) {
-  return [=](int32_t device, const config::Settings& settings) {
+  return [=](int32_t device, const Settings& settings) {
     return bootstrap::JoinBySpec(rendezvous, device, settings);
   };
 }
 
-absl::StatusOr<HcclComm> CreateComm(const Join& join, uint32_t rank, config::CommConfig config,
-                                    const std::shared_ptr<context::Context>& context) {
-  HCCLX_RETURN_IF_ERROR(CheckNameIsFree(config.name, context->device(), rank));
+absl::StatusOr<HcclComm> CreateComm(const Join& join, uint32_t rank, CommConfig config,
+                                    const std::shared_ptr<Context>& context) {
+  HCCLX_RETURN_IF_ERROR(CheckNameIsFree(config.name, context->device, rank));
   HCCLX_ASSIGN_OR_RETURN(bootstrap::BootstrapResult bootstrap,
-                         join(context->physical_device(), config));
+                         join(context->physical_device, config));
   const bootstrap::PeerTable& peer_table = bootstrap.peer_table;
   config.buffer_bytes = peer_table.buffer_bytes;
-  health::Membership membership = {.id = peer_table.job,
-                                   .name = config.name,
-                                   .job_ranks = std::vector<uint32_t>(peer_table.members.size()),
-                                   .rank = peer_table.rank};
+  Membership membership = {.id = peer_table.job,
+                           .name = config.name,
+                           .job_ranks = std::vector<uint32_t>(peer_table.members.size()),
+                           .rank = peer_table.rank};
   if (config.name.empty()) membership.name = absl::StrCat("comm_", absl::Hex(peer_table.job >> 32));
   std::iota(membership.job_ranks.begin(), membership.job_ranks.end(), 0);
-  HCCLX_ASSIGN_OR_RETURN(auto service,
-                         control::ControlService::Start(std::move(bootstrap), config));
+  HCCLX_ASSIGN_OR_RETURN(auto service, ControlService::Start(std::move(bootstrap), config));
   HCCLX_ASSIGN_OR_RETURN(auto comm,
                          Communicator::Create(service, std::move(membership), config, context));
   return Communicators::Add(std::move(comm));
 }
 
 absl::StatusOr<HcclComm> CreateSubComm(Communicator& parent, std::span<const uint32_t> ranks,
-                                       uint64_t id, config::CommConfig config) {
+                                       uint64_t id, CommConfig config) {
   if (config.name.empty()) {
     const std::string suffix = absl::StrCat("_sub_", id);
     config.name = parent.name().substr(0, COMM_NAME_MAX_LENGTH - 1 - suffix.size()) + suffix;
   }
-  HCCLX_RETURN_IF_ERROR(
-      CheckNameIsFree(config.name, parent.context()->device(), parent.job_rank()));
+  HCCLX_RETURN_IF_ERROR(CheckNameIsFree(config.name, parent.context()->device, parent.job_rank()));
   HCCLX_ASSIGN_OR_RETURN(auto child, parent.Split(ranks, id, std::move(config)));
   return Communicators::Add(std::move(child));
 }

@@ -10,14 +10,14 @@
 namespace hcclx::comm {
 
 // Blocks until the ranks have met.
-using Join = std::function<absl::StatusOr<bootstrap::BootstrapResult>(
-    int32_t device, const config::Settings& settings)>;
+using Join = std::function<absl::StatusOr<bootstrap::BootstrapResult>(int32_t device,
+                                                                      const Settings& settings)>;
 Join JoinAt(const bootstrap::RendezvousSpec& rendezvous);
 
-absl::StatusOr<HcclComm> CreateComm(const Join& join, uint32_t rank, config::CommConfig config,
-                                    const std::shared_ptr<context::Context>& context);
+absl::StatusOr<HcclComm> CreateComm(const Join& join, uint32_t rank, CommConfig config,
+                                    const std::shared_ptr<Context>& context);
 absl::StatusOr<HcclComm> CreateSubComm(Communicator& parent, std::span<const uint32_t> ranks,
-                                       uint64_t id, config::CommConfig config);
+                                       uint64_t id, CommConfig config);
 // Null is no error.
 absl::Status DestroyComm(HcclComm comm);
 

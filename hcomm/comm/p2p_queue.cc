@@ -18,25 +18,25 @@ constexpr int64_t kUnexpectedOverhead = 1 << 10;
 uint64_t KeyOf(uint32_t tag, bool receives) { return uint64_t{tag} << 1 | (receives ? 1 : 0); }
 uint64_t KeyOf(const Call& call) { return KeyOf(call.signature.root, call.receives); }
 // Of the transfer that will take the message.
-uint64_t KeyOf(const transport::Signature& message) {
+uint64_t KeyOf(const Signature& message) {
   return KeyOf(message.root, message.algorithm != kClearToSend);
 }
 
-transport::Signature SentBy(bool receiver, transport::Signature signature) {
+Signature SentBy(bool receiver, Signature signature) {
   signature.algorithm = receiver ? kClearToSend : 0;
   return signature;
 }
 
-int64_t BytesOf(const transport::Signature& message) {
+int64_t BytesOf(const Signature& message) {
   return static_cast<int64_t>(message.count * SizeOf(static_cast<HcclDataType>(message.type)));
 }
 
-bool IsLargeTile(const transport::Message& message) {
+bool IsLargeTile(const Message& message) {
   return message.bytes > 0 && BytesOf(message.signature) > int64_t{kEagerBytes};
 }
 
 // Of keeping a message. That of a large tile was reserved when its request was cleared.
-int64_t CostOf(const transport::Message& message) {
+int64_t CostOf(const Message& message) {
   return IsLargeTile(message) ? 0 : kUnexpectedOverhead + static_cast<int64_t>(message.bytes);
 }
 
@@ -50,82 +50,83 @@ int64_t CostOf(const transport::Message& message) {
 
 }  // namespace
 
-P2pQueue::Queue& P2pQueue::QueueOf(P2pRequest& transfer) {
-  Queue& queue = queues_[KeyOf(transfer.call)];
+P2pQueue::TagOrder& P2pQueue::OrderOf(P2pRequest& transfer) {
+  TagOrder& queue = orders_[KeyOf(transfer.call)];
   if (!transfer.ticket) transfer.ticket = queue.tickets++;
   return queue;
 }
 
-void P2pQueue::Admit(P2pRequest& transfer) {
+void P2pQueue::AssignTicket(P2pRequest& transfer) {
   const std::lock_guard lock(lock_);
-  QueueOf(transfer);
+  OrderOf(transfer);
 }
 
 bool P2pQueue::IsNext(const P2pRequest& transfer) {
   const std::lock_guard lock(lock_);
-  const auto queue = queues_.find(KeyOf(transfer.call));
-  return queue != queues_.end() && queue->second.turn == transfer.ticket;
+  const auto queue = orders_.find(KeyOf(transfer.call));
+  return queue != orders_.end() && queue->second.turn == transfer.ticket;
 }
 
-device::Progress P2pQueue::Advance(P2pRequest& transfer, absl::Status& error) {
+Progress P2pQueue::Advance(P2pRequest& transfer, absl::Status& error) {
   const std::lock_guard lock(lock_);
-  if (transfer.io.reason().final()) return device::Progress::kBlocked;
+  if (transfer.io.reason().final()) return Progress::kBlocked;
   if (broken_) {
-    if (transfer.io.Check(device_error_) == Kind::kNone) Stop(transfer, Kind::kRevoked);
-    return device::Progress::kBlocked;
+    if (transfer.io.Check(device_error_) == Kind::kNone) BlockOn(transfer, Kind::kRevoked);
+    return Progress::kBlocked;
   }
   // With no other transfer about, a small one usually ends before it needs a place.
-  Queue* queue = queues_.empty() ? nullptr : &QueueOf(transfer);
-  if (queue != nullptr && queue->turn != transfer.ticket) return device::Progress::kBlocked;
-  device::Progress progress = link_.Open() ? Step(transfer) : Stop(transfer, Kind::kConnecting);
-  if (progress == device::Progress::kBlocked &&
-      limits_.drop_unmatched.load(std::memory_order_relaxed)) [[unlikely]] {
+  TagOrder* queue = orders_.empty() ? nullptr : &OrderOf(transfer);
+  if (queue != nullptr && queue->turn != transfer.ticket) return Progress::kBlocked;
+  Progress progress = link_.Open() ? Step(transfer) : BlockOn(transfer, Kind::kConnecting);
+  if (progress == Progress::kBlocked && limits_.drop_unmatched.load(std::memory_order_relaxed))
+      [[unlikely]] {
     const bool matched = transfer.eager() ? transfer.moved > 0 : transfer.stage == Stage::kMoving;
     if (transfer.call.receives && !matched && transfer.io.reason().kind < Kind::kBufferFull) {
       error = DropUnmatched(transfer.call);
-      progress = device::Progress::kDone;
+      progress = Progress::kDone;
     }
   }
-  if (progress == device::Progress::kDone && queue != nullptr && ++queue->turn == queue->tickets) {
-    queues_.erase(KeyOf(transfer.call));
+  if (progress == Progress::kDone && queue != nullptr && ++queue->turn == queue->tickets) {
+    orders_.erase(KeyOf(transfer.call));
   }
   return progress;
 }
 
-device::Progress P2pQueue::Step(P2pRequest& transfer) {
+Progress P2pQueue::Step(P2pRequest& transfer) {
   const Call& call = transfer.call;
   const Key key = KeyOf(call);
   if (transfer.stage == Stage::kAnnouncing) {
     const auto waiting = unexpected_.find(key);
     transfer.cleared_early = waiting != unexpected_.end() && waiting->second.front().cleared_early;
     if (!transfer.cleared_early) {
-      if (!link_.Send(SentBy(call.receives, call.signature), {}, {})) return StopSending(transfer);
+      if (!link_.Send(SentBy(call.receives, call.signature), {}, {}))
+        return BlockOnSending(transfer);
       if (call.receives && pending_requests_.erase(key) == 0) cleared_by_receive_.insert(key);
     }
     transfer.stage = Stage::kAwaitingPeer;
   }
   if (transfer.stage == Stage::kAwaitingPeer) {
     link_.Progress();
-    const device::Progress progress = Take(transfer, SentBy(!call.receives, call.signature), 0);
-    if (progress != device::Progress::kDone) return progress;
+    const Progress progress = Take(transfer, SentBy(!call.receives, call.signature), 0);
+    if (progress != Progress::kDone) return progress;
     cleared_by_receive_.erase(key);
     transfer.stage = Stage::kMoving;
-    return device::Progress::kAdvanced;
+    return Progress::kAdvanced;
   }
   if (!call.receives) return Send(transfer);
   // The clear to send may still be queued.
   if (!transfer.eager() && transfer.moved == 0) link_.Progress();
   const auto bytes = static_cast<int64_t>(std::min(transfer.bytes - transfer.moved, slot_bytes_));
-  const device::Progress progress = Take(transfer, call.signature, bytes);
-  if (progress != device::Progress::kDone) return progress;
+  const Progress progress = Take(transfer, call.signature, bytes);
+  if (progress != Progress::kDone) return progress;
   if (transfer.cleared_early) {
-    limits_.room += bytes;
+    limits_.free_bytes += bytes;
     if ((reserved_[key] -= bytes) == 0) reserved_.erase(key);
   }
-  return transfer.moved < transfer.bytes ? device::Progress::kAdvanced : progress;
+  return transfer.moved < transfer.bytes ? Progress::kAdvanced : progress;
 }
 
-device::Progress P2pQueue::Send(P2pRequest& transfer) {
+Progress P2pQueue::Send(P2pRequest& transfer) {
   const size_t bytes = std::min(transfer.bytes - transfer.moved, slot_bytes_);
   if (bytes > 0) {
     // Sending into a full socket would only copy the tile into the link's queue.
@@ -138,20 +139,19 @@ device::Progress P2pQueue::Send(P2pRequest& transfer) {
         transfer.io.SendTile(link_, transfer.call.peer, transfer.call.signature,
                              {transfer.data + transfer.moved, bytes}, context) != Kind::kNone) {
       if (!networked_) link_.Progress();
-      return StopSending(transfer);
+      return BlockOnSending(transfer);
     }
     transfer.moved += bytes;
     // Staged bytes need not wait for the zero-copy tiles of other transfers.
     transfer.send_position = context.stable || networked_ ? link_.SendPosition() : 0;
   }
   if (transfer.moved == transfer.bytes && link_.Flush(transfer.send_position))
-    return device::Progress::kDone;
-  return bytes > 0 ? device::Progress::kAdvanced : StopSending(transfer);
+    return Progress::kDone;
+  return bytes > 0 ? Progress::kAdvanced : BlockOnSending(transfer);
 }
 
 // Takes the transfer's next message, which is kDone. Setting another aside is kAdvanced.
-device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature& expected,
-                                size_t bytes) {
+Progress P2pQueue::Take(P2pRequest& transfer, const Signature& expected, size_t bytes) {
   const Key key = KeyOf(transfer.call);
   const uint32_t peer = transfer.call.peer;
   const std::span into(transfer.data + transfer.moved, bytes);
@@ -162,40 +162,41 @@ device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature
     const auto& [signature, data, cleared_early] = waiting->second.front();
     outcome = io.Compare(link_, peer, {signature, data.size()}, expected, bytes);
     if (outcome == Kind::kNone) outcome = io.Copy(into.data(), data.data(), bytes, stores);
-    limits_.room += CostOf({signature, data.size()});
+    limits_.free_bytes += CostOf({signature, data.size()});
     waiting->second.pop_front();
     if (waiting->second.empty()) unexpected_.erase(waiting);
   } else {
     // An eager receive can be dropped, so the link must not keep its address.
-    const transport::Message* message =
+    const Message* message =
         io.Peek(link_, peer, expected, transfer.eager() ? into.first(0) : into);
     if (message == nullptr) {
       if (transfer.call.receives && !(pending_requests_.empty() && reserved_.empty()))
         ClearRequestsEarly();
-      return device::Progress::kBlocked;
+      return Progress::kBlocked;
     }
     if (KeyOf(message->signature) != key) {
-      if (SetAside(*message)) return device::Progress::kAdvanced;
-      return Stop(transfer,
-                  IsLargeTile(*message) || broken_ ? Kind::kReceiving : Kind::kBufferFull);
+      if (BufferUnexpected(*message)) return Progress::kAdvanced;
+      return BlockOn(transfer,
+                     IsLargeTile(*message) || broken_ ? Kind::kReceiving : Kind::kBufferFull);
     }
     outcome = io.ReceiveTile(link_, peer, *message, expected, into, stores);
   }
-  if (outcome != Kind::kNone) return device::Progress::kBlocked;
+  if (outcome != Kind::kNone) return Progress::kBlocked;
   transfer.moved += bytes;
-  return device::Progress::kDone;
+  return Progress::kDone;
 }
 
-[[gnu::noinline]] bool P2pQueue::SetAside(const transport::Message& message) {
+[[gnu::noinline]] bool P2pQueue::BufferUnexpected(const Message& message) {
   const Key key = KeyOf(message.signature);
-  if (IsLargeTile(message) ? !reserved_.contains(key) : limits_.room.load() <= 0) return false;
+  if (IsLargeTile(message) ? !reserved_.contains(key) : limits_.free_bytes.load() <= 0)
+    return false;
   UnexpectedMessage unexpected = {message.signature, std::vector<std::byte>(message.bytes)};
   executor::TileIo io(device_);
   broken_ = io.ReceiveTile(link_, 0, message, unexpected.signature, unexpected.data,
                            StorePolicy::kCached) != Kind::kNone;
   device_error_ = io.reason().device_error;
   if (broken_) return false;
-  limits_.room -= CostOf({unexpected.signature, unexpected.data.size()});
+  limits_.free_bytes -= CostOf({unexpected.signature, unexpected.data.size()});
   const bool is_request = unexpected.data.empty() && unexpected.signature.algorithm != kClearToSend;
   if (is_request && !cleared_by_receive_.contains(key)) pending_requests_.insert(key);
   unexpected_[key].push_back(std::move(unexpected));
@@ -208,35 +209,35 @@ device::Progress P2pQueue::Take(P2pRequest& transfer, const transport::Signature
     if (waiting == unexpected_.end()) return true;  // An eager receive took it for a mismatch.
     UnexpectedMessage& request = waiting->second.back();
     const int64_t bytes = BytesOf(request.signature);
-    request.cleared_early = bytes < limits_.room.load() &&
+    request.cleared_early = bytes < limits_.free_bytes.load() &&
                             link_.Send(SentBy(/*receiver=*/true, request.signature), {}, {});
     if (!request.cleared_early) return false;
-    limits_.room -= bytes;
+    limits_.free_bytes -= bytes;
     reserved_[key] += bytes;
     return true;
   });
   link_.Progress();
 }
 
-bool P2pQueue::SetAsideSome() {
+bool P2pQueue::BufferSomeUnexpected() {
   constexpr int kMostAtOnce = 16;
   int count = 0;
   for (; count < kMostAtOnce && !broken_; ++count) {
-    const transport::Message* message = link_.Peek({}, {});
-    if (message == nullptr || !SetAside(*message)) break;
+    const Message* message = link_.Peek({}, {});
+    if (message == nullptr || !BufferUnexpected(*message)) break;
   }
   return count > 0;
 }
 
 // The peer may be sending too, and as short of room.
-device::Progress P2pQueue::StopSending(P2pRequest& transfer) {
-  if (transfer.eager() || transfer.stage == Stage::kAnnouncing) SetAsideSome();
-  return Stop(transfer, Kind::kSending);
+Progress P2pQueue::BlockOnSending(P2pRequest& transfer) {
+  if (transfer.eager() || transfer.stage == Stage::kAnnouncing) BufferSomeUnexpected();
+  return BlockOn(transfer, Kind::kSending);
 }
 
-device::Progress P2pQueue::Stop(P2pRequest& transfer, WaitReason::Kind kind) {
-  transfer.io.Stop(kind, &link_, transfer.call.peer);
-  return device::Progress::kBlocked;
+Progress P2pQueue::BlockOn(P2pRequest& transfer, WaitReason::Kind kind) {
+  transfer.io.BlockOn(kind, &link_, transfer.call.peer);
+  return Progress::kBlocked;
 }
 
 void P2pQueue::Abandon() {
@@ -248,17 +249,17 @@ void P2pQueue::Abandon() {
 bool P2pQueue::Probe(uint32_t tag) {
   const std::lock_guard lock(lock_);
   const Key key = KeyOf(tag, /*receives=*/true);
-  if (broken_ || !link_.Open() || queues_.contains(key)) return false;
-  if (!unexpected_.contains(key)) SetAsideSome();
+  if (broken_ || !link_.Open() || orders_.contains(key)) return false;
+  if (!unexpected_.contains(key)) BufferSomeUnexpected();
   if (unexpected_.contains(key)) return true;
-  const transport::Message* message =
-      limits_.room.load() <= 0 && !broken_ ? link_.Peek({}, {}) : nullptr;
+  const Message* message =
+      limits_.free_bytes.load() <= 0 && !broken_ ? link_.Peek({}, {}) : nullptr;
   return message != nullptr && KeyOf(message->signature) == key;
 }
 
 bool P2pQueue::Drain() {
   const std::unique_lock lock(lock_, std::try_to_lock);
-  return lock && !broken_ && link_.Open() && SetAsideSome();
+  return lock && !broken_ && link_.Open() && BufferSomeUnexpected();
 }
 
 }  // namespace hcclx::comm

@@ -23,6 +23,11 @@
 
 namespace hcclx::comm {
 
+using device::Progress;
+using transport::Link;
+using transport::Message;
+using transport::Signature;
+
 inline constexpr uint64_t kEagerBytes = 64 << 10;
 
 // One send or receive.
@@ -50,14 +55,14 @@ struct P2pRequest : Transfer {
 
 // What the queues of a communicator share.
 struct P2pLimits {
-  std::atomic<int64_t> room;                // In bytes, for what is set aside.
+  std::atomic<int64_t> free_bytes;          // In bytes, for what is set aside.
   std::atomic<bool> drop_unmatched{false};  // A receive that would wait for its send fails instead.
 };
 
 // Any thread may call any of these.
 class P2pQueue {
  public:
-  P2pQueue(transport::Link& link, size_t slot_bytes, device::Device& device, P2pLimits& limits)
+  P2pQueue(Link& link, size_t slot_bytes, device::Device& device, P2pLimits& limits)
       : link_(link),
         device_(device),
         slot_bytes_(slot_bytes),
@@ -72,13 +77,13 @@ class P2pQueue {
   }
 
   // Gives the transfer its place among those of its tag and direction, if it has none.
-  void Admit(P2pRequest& transfer);
+  void AssignTicket(P2pRequest& transfer);
 
   // Whether no earlier transfer with its tag and direction is left.
   bool IsNext(const P2pRequest& transfer);
 
   // Moves at most a tile. If blocked, the request's `io` says why.
-  device::Progress Advance(P2pRequest& transfer, absl::Status& error);
+  Progress Advance(P2pRequest& transfer, absl::Status& error);
 
   // After a failure: revokes peer access, and lets nothing move again.
   void Abandon();
@@ -93,37 +98,37 @@ class P2pQueue {
   // A tag, and whether this rank's receives or its sends are meant.
   using Key = uint64_t;
 
-  struct Queue {
+  struct TagOrder {
     uint64_t tickets = 0;
     uint64_t turn = 0;
   };
 
   // A message that was in the way of another tag's.
   struct UnexpectedMessage {
-    transport::Signature signature;
+    Signature signature;
     std::vector<std::byte> data;
     bool cleared_early = false;  // For a request to send.
   };
 
-  Queue& QueueOf(P2pRequest& transfer);
-  device::Progress Step(P2pRequest& transfer);
-  device::Progress Send(P2pRequest& transfer);
-  device::Progress Take(P2pRequest& transfer, const transport::Signature& expected, size_t bytes);
-  bool SetAside(const transport::Message& message);
-  bool SetAsideSome();
+  TagOrder& OrderOf(P2pRequest& transfer);
+  Progress Step(P2pRequest& transfer);
+  Progress Send(P2pRequest& transfer);
+  Progress Take(P2pRequest& transfer, const Signature& expected, size_t bytes);
+  bool BufferUnexpected(const Message& message);
+  bool BufferSomeUnexpected();
   void ClearRequestsEarly();
-  device::Progress StopSending(P2pRequest& transfer);
-  device::Progress Stop(P2pRequest& transfer, WaitReason::Kind kind);
+  Progress BlockOnSending(P2pRequest& transfer);
+  Progress BlockOn(P2pRequest& transfer, WaitReason::Kind kind);
 
-  transport::Link& link_;
+  Link& link_;
   device::Device& device_;
   const size_t slot_bytes_;
   const bool networked_;
   P2pLimits& limits_;
   SpinLock lock_;
   bool broken_ = false;
-  absl::Status device_error_;               // If that is what broke it.
-  absl::flat_hash_map<Key, Queue> queues_;  // Only those with transfers.
+  absl::Status device_error_;                  // If that is what broke it.
+  absl::flat_hash_map<Key, TagOrder> orders_;  // Only those with transfers.
   std::map<Key, std::deque<UnexpectedMessage>> unexpected_;
   std::set<Key>
       pending_requests_;  // Whose last unexpected message is a request that is not cleared.

@@ -17,9 +17,8 @@ using BufferRefs = std::array<device::BufferRef, 2>;
 class CollectiveWork {
  public:
   // Takes the call's turn and sequence number.
-  CollectiveWork(health::CommHealth& health, CollectiveQueue& queue,
-                 const CollectiveArguments& arguments, const SelectedPlan& selected,
-                 std::unique_ptr<CallBuffers>& call_buffers)
+  CollectiveWork(CommHealth& health, CollectiveQueue& queue, const CollectiveArguments& arguments,
+                 const SelectedPlan& selected, std::unique_ptr<CallBuffers>& call_buffers)
       : queue_(queue),
         bound_(LayOut(arguments, selected, call_buffers)),
         ticket_(queue.tickets++),
@@ -31,15 +30,16 @@ class CollectiveWork {
 
   Call call() const { return {.signature = bound_.signature, .label = label_}; }
 
+  // Collectives match by sequence number, so none can take another's place.
   bool IsNext() const { return true; }
 
-  device::Progress Run(absl::Status& /*error*/) {
+  Progress Run(absl::Status& /*error*/) {
     if (!started_) {
-      if (queue_.turn.load(std::memory_order_acquire) != ticket_) return device::Progress::kBlocked;
+      if (queue_.turn.load(std::memory_order_acquire) != ticket_) return Progress::kBlocked;
       started_ = true;
-      if (!queue_.executor.Start(bound_)) return device::Progress::kBlocked;
+      if (!queue_.executor.Start(bound_)) return Progress::kBlocked;
       if (call_buffers_ && !call_buffers_->CopyInput(queue_.executor.io()))
-        return device::Progress::kBlocked;
+        return Progress::kBlocked;
     }
     return queue_.executor.Run();
   }
@@ -48,7 +48,7 @@ class CollectiveWork {
     return started_ ? queue_.executor.io().reason() : queue_.queued;
   }
 
-  void Keep() {}
+  void OnQueued() {}
   void Finish() { queue_.turn.store(ticket_ + 1, std::memory_order_release); }
 
   // The turn is never passed on, so no later call touches the links.
@@ -65,18 +65,18 @@ class CollectiveWork {
   bool started_ = false;
 };
 
-class MessageWork {
+class P2pWork {
  public:
-  MessageWork(health::CommHealth& health, P2pQueue& queue, const Transfer& transfer)
+  P2pWork(CommHealth& health, P2pQueue& queue, const Transfer& transfer)
       : queue_(queue), transfer_(queue.NewRequest(transfer)) {
     health.history.Add(call());
   }
 
   const Call& call() const { return transfer_.call; }
   bool IsNext() const { return queue_.IsNext(transfer_); }
-  device::Progress Run(absl::Status& error) { return queue_.Advance(transfer_, error); }
+  Progress Run(absl::Status& error) { return queue_.Advance(transfer_, error); }
   const WaitReason& wait_reason() const { return transfer_.io.reason(); }
-  void Keep() { queue_.Admit(transfer_); }
+  void OnQueued() { queue_.AssignTicket(transfer_); }
   void Finish() {}
   void Abandon() { queue_.Abandon(); }
 
@@ -90,16 +90,16 @@ template <typename Work>
 class CallTask final : public health::CommTask {
  public:
   template <typename... Args>
-  explicit CallTask(health::CommHealth& health, Args&&... args)
+  explicit CallTask(CommHealth& health, Args&&... args)
       : health_(health), work_(health, std::forward<Args>(args)...) {}
 
   // Needed once the task outlives the operator call.
-  void Keep(const std::shared_ptr<CommResources>& resources, device::Stream& stream,
-            BufferRefs buffers) {
+  void OnQueued(const std::shared_ptr<CommResources>& resources, device::Stream& stream,
+                BufferRefs buffers) {
     resources_ = resources;
     stream_ = &stream;
     buffers_ = std::move(buffers);
-    work_.Keep();
+    work_.OnQueued();
   }
 
   // Peers wait for a call that was dropped, so they must hear of it.
@@ -107,20 +107,20 @@ class CallTask final : public health::CommTask {
     if (!ended_) Dropped();
   }
 
-  device::Progress Poll(absl::Status& error) override {
+  Progress Poll(absl::Status& error) override {
     if (health_.needs_check()) [[unlikely]] {
       const absl::StatusOr<bool> may_run = health_.MayRun(work_.call());
       error = may_run.status();
       if (!error.ok()) return GiveUp();
-      if (!*may_run) return device::Progress::kBlocked;
+      if (!*may_run) return Progress::kBlocked;
     }
-    const device::Progress progress = work_.Run(error);
-    if (progress == device::Progress::kDone) {
+    const Progress progress = work_.Run(error);
+    if (progress == Progress::kDone) {
       ended_ = true;
       stall_timer_.Advanced();
       health_.history.Complete(work_.call());
       work_.Finish();
-    } else if (progress == device::Progress::kAdvanced) {
+    } else if (progress == Progress::kAdvanced) {
       stall_timer_.Advanced();
     } else if (absl::Status diagnosis =
                    stall_timer_.Blocked(health_, work_.call(), work_.wait_reason(), stream_);
@@ -148,14 +148,14 @@ class CallTask final : public health::CommTask {
     GiveUp();
   }
 
-  [[gnu::cold, gnu::noinline]] device::Progress GiveUp() {
+  [[gnu::cold, gnu::noinline]] Progress GiveUp() {
     ended_ = true;
     work_.Abandon();
     stall_timer_.Advanced();
-    return device::Progress::kDone;
+    return Progress::kDone;
   }
 
-  health::CommHealth& health_;
+  CommHealth& health_;
   std::shared_ptr<CommResources> resources_;
   device::Stream* stream_ = nullptr;
   BufferRefs buffers_;

@@ -1,6 +1,5 @@
 #include "hcomm/config/comm_config.h"
 
-#include <algorithm>
 #include <cstddef>
 #include <cstring>
 

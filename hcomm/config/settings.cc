@@ -182,14 +182,14 @@ absl::Status ReadPorts(Settings& settings) {
     for (uint64_t port = base; port < base + kPortsFromBase && port <= kLastPort; ++port) {
       settings.listen_ports.push_back(static_cast<uint16_t>(port));
     }
-    settings.meeting_ports = settings.listen_ports;
+    settings.rendezvous_ports = settings.listen_ports;
   }
   if (const Variable range("HCCL_HOST_SOCKET_PORT_RANGE"); range) {
     settings.base_port.reset();
     settings.listen_ports.clear();
     if (!absl::EqualsIgnoreCase(range.text(), "auto")) {
       HCCLX_ASSIGN_OR_RETURN(settings.listen_ports, ParsePortList(range));
-      settings.meeting_ports = settings.listen_ports;
+      settings.rendezvous_ports = settings.listen_ports;
     }
   }
   return absl::OkStatus();

@@ -1,4 +1,4 @@
-// Every environment variable that the runtime honours, parsed in one place.
+// The environment variables that configure communicators, devices and tracing.
 #pragma once
 
 #include <cstdint>
@@ -59,7 +59,7 @@ struct Settings {
   InterfaceFilter interfaces;
   bool ipv6 = false;  // HCCL_SOCKET_FAMILY
   // Where rank 0 may wait when peers cannot be told its port. Empty: the default ones.
-  std::vector<uint16_t> meeting_ports;
+  std::vector<uint16_t> rendezvous_ports;
   // HCCLX_ROOT_ADDR, whose port is optional.
   std::string root_host;
   std::optional<uint16_t> root_port;

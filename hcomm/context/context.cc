@@ -11,8 +11,6 @@
 #include "base/variable.h"
 #include "device/gpu.h"
 #include "device/stream/callback.h"
-#include "hcomm/config/settings.h"
-#include "hcomm/context/visible_devices.h"
 #include "hcomm/fault/oom_injection.h"
 
 namespace hcclx::context {
@@ -41,9 +39,9 @@ void Close(DeviceStream& stream) {
 }
 
 void Bind(const std::shared_ptr<Context>& context) {
-  ThisThreadsBinding() = {context, context->teardowns()};
+  ThisThreadsBinding() = {context, context->teardowns};
   // So that the program's own CUDA calls go to the same GPU.
-  context->backend().SwapContext(context->backend().context());
+  context->backend.SwapContext(context->backend.context());
 }
 
 absl::Status NoContext() {
@@ -58,209 +56,191 @@ absl::Status UnknownStream() {
                   "the stream was never created in this process, or has been destroyed");
 }
 
+// No stream is waited for under this lock: it may be waiting for a rank on another device, which
+// has yet to set it.
+struct Devices {
+  std::mutex mutex;
+  bool in_use = false;  // Once a context has existed, the environment is not read again.
+  std::vector<int32_t> visible;
+  int gpus = 0;  // Zero for host devices.
+  std::map<int32_t, std::shared_ptr<Context>> defaults;
+  std::optional<int32_t> default_device;
+};
+
+Devices& State() { return ProcessWide<Devices>(); }
+
+std::optional<int32_t> DefaultDevice() {
+  const std::lock_guard lock(State().mutex);
+  return State().default_device;
+}
+
+absl::Status ReadVisible() {
+  if (State().in_use) return absl::OkStatus();
+  WarnOfUnknownVariables();
+  WarnOfBadLogLevel();
+  HCCLX_ASSIGN_OR_RETURN(const config::DeviceSettings settings, config::ReadDeviceSettings());
+  HCCLX_ASSIGN_OR_RETURN(State().visible, VisibleDevices(settings));
+  HCCLX_ASSIGN_OR_RETURN(State().gpus, settings.cuda ? device::GpuCount() : 0);
+  return absl::OkStatus();
+}
+
+absl::Status CheckId(int32_t device) {
+  HCCLX_RETURN_IF_ERROR(ReadVisible());
+  if (device >= 0 && static_cast<size_t>(device) < State().visible.size()) return absl::OkStatus();
+  return AclError(ACL_ERROR_RT_INVALID_DEVICEID, "there is no device ", device,
+                  ": ids run from 0 to ", State().visible.size() - 1,
+                  "; see HCCLX_DEVICE_COUNT and ASCEND_RT_VISIBLE_DEVICES");
+}
+
+absl::StatusOr<std::shared_ptr<Context>> NewContext(int32_t device, bool is_default) {
+  if (!State().in_use) {
+    HCCLX_ASSIGN_OR_RETURN(const fault::OomSettings oom, fault::ReadOomSettings());
+    fault::ArmOomInjection(oom);
+    State().in_use = true;
+  }
+  // A bad variable is named when a communicator is made.
+  HCCLX_ASSIGN_OR_RETURN(
+      device::Device* const backend,
+      State().gpus == 0
+          ? &device::HostDevice()
+          : device::OpenGpu(State().visible[device] % State().gpus,
+                            config::ReadSettings().value_or(config::Settings()).exec_timeout));
+  auto context = std::make_shared<Context>(device, State().visible[device], *backend, is_default);
+  context->handle = HandleTable<Context>::Add(context);
+  return context;
+}
+
+// Under the lock, so that a teardown cannot miss the stream.
+absl::StatusOr<aclrtStream> AddStream(bool polled) {
+  const ThreadBinding& binding = ThisThreadsBinding();
+  if (!binding.live()) return NoContext();
+  return HandleTable<DeviceStream>::Add(std::make_shared<DeviceStream>(binding.context, polled));
+}
+
+// Releases the lock.
+void TearDown(Context& context, std::unique_lock<std::mutex>& lock) {
+  context.references = 0;
+  ++context.teardowns;
+  const Streams streams = StreamsOf(context);
+  const bool pinned = context.pins > 0;
+  if (!pinned) {
+    context.default_stream = nullptr;
+    for (const auto& [handle, stream] : streams) HandleTable<DeviceStream>::Remove(handle);
+  }
+  lock.unlock();
+  for (const auto& [handle, stream] : streams) {
+    if (pinned) {
+      stream->Drop();
+    } else {
+      Close(*stream);
+    }
+  }
+}
+
+absl::StatusOr<aclrtStream> DefaultStream(Context& context) {
+  if (aclrtStream handle = context.default_stream.load()) return handle;
+  const std::lock_guard lock(State().mutex);
+  if (context.default_stream == nullptr) {
+    HCCLX_ASSIGN_OR_RETURN(context.default_stream, AddStream(/*polled=*/false));
+  }
+  return context.default_stream.load();
+}
+
 }  // namespace
 
-// The life cycle of contexts. It never waits for a stream under its lock: that stream may be
-// waiting for a rank on another device, which has yet to set it.
-class Devices {
- public:
-  static Devices& Get() { return ProcessWide<Devices>(); }
+absl::StatusOr<uint32_t> DeviceCount() {
+  const std::lock_guard lock(State().mutex);
+  HCCLX_RETURN_IF_ERROR(ReadVisible());
+  return static_cast<uint32_t>(State().visible.size());
+}
 
-  absl::StatusOr<uint32_t> Count() {
-    const std::lock_guard lock(mutex_);
-    HCCLX_RETURN_IF_ERROR(ReadVisible());
-    return static_cast<uint32_t>(visible_.size());
+bool DevicesAreGpus() {
+  const std::lock_guard lock(State().mutex);
+  return State().in_use && State().gpus > 0;
+}
+
+absl::Status SetDevice(int32_t device) {
+  const std::lock_guard lock(State().mutex);
+  HCCLX_RETURN_IF_ERROR(CheckId(device));
+  std::shared_ptr<Context>& context = State().defaults[device];
+  if (!context) {
+    HCCLX_ASSIGN_OR_RETURN(context, NewContext(device, /*is_default=*/true));
   }
+  ++context->references;
+  Bind(context);
+  return absl::OkStatus();
+}
 
-  bool on_gpus() {
-    const std::lock_guard lock(mutex_);
-    return in_use_ && gpus_ > 0;
-  }
-
-  absl::Status Set(int32_t device) {
-    const std::lock_guard lock(mutex_);
-    HCCLX_RETURN_IF_ERROR(CheckId(device));
-    std::shared_ptr<Context>& context = defaults_[device];
-    if (!context) {
-      HCCLX_ASSIGN_OR_RETURN(context, NewContext(device, /*is_default=*/true));
-    }
-    ++context->references_;
-    Bind(context);
-    return absl::OkStatus();
-  }
-
-  absl::Status Reset(int32_t device, bool force) {
-    std::unique_lock lock(mutex_);
-    HCCLX_RETURN_IF_ERROR(CheckId(device));
-    const std::shared_ptr<Context> context = defaults_[device];
-    if (context && context->references_ > 0 && (force || context->references_ == 1)) {
-      // The context lives on meanwhile, because the work may need an event from another thread.
-      lock.unlock();
-      Drain(StreamsOf(*context), force ? After(kForcedResetGrace) : kNever);
-      lock.lock();
-    }
-    if (!context || context->references_ == 0) {
-      return AclError(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR, "device ", device,
-                      " is not set, or has already been reset");
-    }
-    if (--context->references_ > 0 && !force) return absl::OkStatus();
-    ThreadBinding& binding = ThisThreadsBinding();
-    if (binding.context && binding.context->is_default_) binding = {};
-    TearDown(*context, lock);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<aclrtContext> Create(int32_t device) {
-    const std::lock_guard lock(mutex_);
-    HCCLX_RETURN_IF_ERROR(CheckId(device));
-    HCCLX_ASSIGN_OR_RETURN(const auto context, NewContext(device, /*is_default=*/false));
-    context->references_ = 1;
-    Bind(context);
-    return context->handle_;
-  }
-
-  absl::Status Adopt(aclrtContext handle) {
-    const std::lock_guard lock(mutex_);
-    const std::shared_ptr<Context> context = HandleTable<Context>::Find(handle);
-    if (!context || context->references_ == 0) {
-      return AclError(ACL_ERROR_RT_PARAM_INVALID, "the context is unknown, or has been torn down");
-    }
-    Bind(context);
-    return absl::OkStatus();
-  }
-
-  absl::Status Destroy(aclrtContext handle) {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Context> context = HandleTable<Context>::Find(handle);
-    if (!context || context->is_default_) {
-      return AclError(ACL_ERROR_RT_CONTEXT_NULL,
-                      context ? "a default context ends by aclrtResetDevice"
-                              : "the context is unknown, or has been destroyed");
-    }
-    if (std::exchange(context->being_destroyed_, true)) {
-      return AclError(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR,
-                      "another thread is destroying the context");
-    }
+absl::Status ResetDevice(int32_t device, bool force) {
+  std::unique_lock lock(State().mutex);
+  HCCLX_RETURN_IF_ERROR(CheckId(device));
+  const std::shared_ptr<Context> context = State().defaults[device];
+  if (context && context->references > 0 && (force || context->references == 1)) {
+    // The context lives on meanwhile, because the work may need an event from another thread.
     lock.unlock();
-    Drain(StreamsOf(*context), kNever);
+    Drain(StreamsOf(*context), force ? After(kForcedResetGrace) : kNever);
     lock.lock();
-    HandleTable<Context>::Remove(handle);
-    if (ThreadBinding& binding = ThisThreadsBinding(); binding.context == context) binding = {};
-    TearDown(*context, lock);
-    return absl::OkStatus();
   }
-
-  void Pin(Context& context) {
-    const std::lock_guard lock(mutex_);
-    ++context.pins_;
+  if (!context || context->references == 0) {
+    return AclError(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR, "device ", device,
+                    " is not set, or has already been reset");
   }
+  if (--context->references > 0 && !force) return absl::OkStatus();
+  ThreadBinding& binding = ThisThreadsBinding();
+  if (binding.context && binding.context->is_default) binding = {};
+  TearDown(*context, lock);
+  return absl::OkStatus();
+}
 
-  void Unpin(Context& context) {
-    std::unique_lock lock(mutex_);
-    if (--context.pins_ == 0 && context.references_ == 0) TearDown(context, lock);
+absl::StatusOr<aclrtContext> CreateContext(int32_t device) {
+  const std::lock_guard lock(State().mutex);
+  HCCLX_RETURN_IF_ERROR(CheckId(device));
+  HCCLX_ASSIGN_OR_RETURN(const auto context, NewContext(device, /*is_default=*/false));
+  context->references = 1;
+  Bind(context);
+  return context->handle;
+}
+
+absl::Status SetCurrentContext(aclrtContext handle) {
+  const std::lock_guard lock(State().mutex);
+  const std::shared_ptr<Context> context = HandleTable<Context>::Find(handle);
+  if (!context || context->references == 0) {
+    return AclError(ACL_ERROR_RT_PARAM_INVALID, "the context is unknown, or has been torn down");
   }
+  Bind(context);
+  return absl::OkStatus();
+}
 
-  absl::StatusOr<aclrtStream> NewStream(bool polled) {
-    const std::lock_guard lock(mutex_);
-    return AddStream(polled);
+absl::Status DestroyContext(aclrtContext handle) {
+  std::unique_lock lock(State().mutex);
+  const std::shared_ptr<Context> context = HandleTable<Context>::Find(handle);
+  if (!context || context->is_default) {
+    return AclError(ACL_ERROR_RT_CONTEXT_NULL,
+                    context ? "a default context ends by aclrtResetDevice"
+                            : "the context is unknown, or has been destroyed");
   }
-
-  absl::StatusOr<aclrtStream> DefaultStream(Context& context) {
-    if (aclrtStream handle = context.default_stream_.load()) return handle;
-    const std::lock_guard lock(mutex_);
-    if (context.default_stream_ == nullptr) {
-      HCCLX_ASSIGN_OR_RETURN(context.default_stream_, AddStream(/*polled=*/false));
-    }
-    return context.default_stream_.load();
+  if (std::exchange(context->being_destroyed, true)) {
+    return AclError(ACL_ERROR_RT_CONTEXT_RELEASE_ERROR, "another thread is destroying the context");
   }
+  lock.unlock();
+  Drain(StreamsOf(*context), kNever);
+  lock.lock();
+  HandleTable<Context>::Remove(handle);
+  if (ThreadBinding& binding = ThisThreadsBinding(); binding.context == context) binding = {};
+  TearDown(*context, lock);
+  return absl::OkStatus();
+}
 
-  absl::Status set_default_device(std::optional<int32_t> device) {
-    const std::lock_guard lock(mutex_);
-    if (device) HCCLX_RETURN_IF_ERROR(CheckId(*device));
-    default_device_ = device;
-    return absl::OkStatus();
-  }
-
-  std::optional<int32_t> default_device() {
-    const std::lock_guard lock(mutex_);
-    return default_device_;
-  }
-
- private:
-  absl::Status ReadVisible() {
-    if (in_use_) return absl::OkStatus();
-    WarnOfUnknownVariables();
-    WarnOfBadLogLevel();
-    HCCLX_ASSIGN_OR_RETURN(const config::DeviceSettings settings, config::ReadDeviceSettings());
-    HCCLX_ASSIGN_OR_RETURN(visible_, VisibleDevices(settings));
-    HCCLX_ASSIGN_OR_RETURN(gpus_, settings.cuda ? device::GpuCount() : 0);
-    return absl::OkStatus();
-  }
-
-  absl::Status CheckId(int32_t device) {
-    HCCLX_RETURN_IF_ERROR(ReadVisible());
-    if (device >= 0 && static_cast<size_t>(device) < visible_.size()) return absl::OkStatus();
-    return AclError(ACL_ERROR_RT_INVALID_DEVICEID, "there is no device ", device,
-                    ": ids run from 0 to ", visible_.size() - 1,
-                    "; see HCCLX_DEVICE_COUNT and ASCEND_RT_VISIBLE_DEVICES");
-  }
-
-  absl::StatusOr<std::shared_ptr<Context>> NewContext(int32_t device, bool is_default) {
-    if (!in_use_) {
-      HCCLX_ASSIGN_OR_RETURN(const fault::OomSettings oom, fault::ReadOomSettings());
-      fault::ArmOomInjection(oom);
-      in_use_ = true;
-    }
-    // A bad variable is named when a communicator is made.
-    HCCLX_ASSIGN_OR_RETURN(
-        device::Device* const backend,
-        gpus_ == 0
-            ? &device::HostDevice()
-            : device::OpenGpu(visible_[device] % gpus_,
-                              config::ReadSettings().value_or(config::Settings()).exec_timeout));
-    auto context = std::make_shared<Context>(device, visible_[device], *backend, is_default);
-    context->handle_ = HandleTable<Context>::Add(context);
-    return context;
-  }
-
-  // Under the lock, so that a teardown cannot miss the stream.
-  static absl::StatusOr<aclrtStream> AddStream(bool polled) {
-    const ThreadBinding& binding = ThisThreadsBinding();
-    if (!binding.live()) return NoContext();
-    return HandleTable<DeviceStream>::Add(std::make_shared<DeviceStream>(binding.context, polled));
-  }
-
-  // Releases the lock.
-  static void TearDown(Context& context, std::unique_lock<std::mutex>& lock) {
-    context.references_ = 0;
-    ++context.teardowns_;
-    const Streams streams = StreamsOf(context);
-    const bool pinned = context.pins_ > 0;
-    if (!pinned) {
-      context.default_stream_ = nullptr;
-      for (const auto& [handle, stream] : streams) HandleTable<DeviceStream>::Remove(handle);
-    }
-    lock.unlock();
-    for (const auto& [handle, stream] : streams) {
-      if (pinned) {
-        stream->Drop();
-      } else {
-        Close(*stream);
-      }
-    }
-  }
-
-  std::mutex mutex_;
-  bool in_use_ = false;  // Once a context has existed, the environment is not read again.
-  std::vector<int32_t> visible_;
-  int gpus_ = 0;  // Zero for host devices.
-  std::map<int32_t, std::shared_ptr<Context>> defaults_;
-  std::optional<int32_t> default_device_;
-};
+absl::Status SetDefaultDevice(std::optional<int32_t> device) {
+  const std::lock_guard lock(State().mutex);
+  if (device) HCCLX_RETURN_IF_ERROR(CheckId(*device));
+  State().default_device = device;
+  return absl::OkStatus();
+}
 
 DeviceStream::DeviceStream(std::shared_ptr<Context> context, bool polled)
     : device::Stream(
-          context->backend(), [this](const absl::Status& error) { OnFailure(error); }, polled),
+          context->backend, [this](const absl::Status& error) { OnFailure(error); }, polled),
       context_(std::move(context)) {}
 
 absl::Status DeviceStream::SetFailureMode(uint64_t mode) {
@@ -284,34 +264,25 @@ void DeviceStream::OnFailure(const absl::Status& error) const {
 }
 
 ContextPin::ContextPin(std::shared_ptr<Context> context) : context_(std::move(context)) {
-  Devices::Get().Pin(*context_);
+  const std::lock_guard lock(State().mutex);
+  ++context_->pins;
 }
 
 ContextPin::~ContextPin() {
-  if (generation_ == ForkGeneration()) Devices::Get().Unpin(*context_);
+  if (generation_ != ForkGeneration()) return;
+  std::unique_lock lock(State().mutex);
+  if (--context_->pins == 0 && context_->references == 0) TearDown(*context_, lock);
 }
-
-bool DevicesAreGpus() { return Devices::Get().on_gpus(); }
-
-absl::StatusOr<uint32_t> DeviceCount() { return Devices::Get().Count(); }
-
-absl::Status SetDevice(int32_t device) { return Devices::Get().Set(device); }
-
-absl::Status ResetDevice(int32_t device, bool force) { return Devices::Get().Reset(device, force); }
 
 absl::StatusOr<int32_t> CurrentDevice() {
   const ThreadBinding& binding = ThisThreadsBinding();
-  if (binding.live()) return binding.context->device();
-  if (const auto device = Devices::Get().default_device()) return *device;
+  if (binding.live()) return binding.context->device;
+  if (const auto device = DefaultDevice()) return *device;
   return NoContext();
 }
 
-absl::Status SetDefaultDevice(std::optional<int32_t> device) {
-  return Devices::Get().set_default_device(device);
-}
-
 absl::Status BindDefaultDevice() {
-  const auto device = Devices::Get().default_device();
+  const auto device = DefaultDevice();
   return device ? SetDevice(*device) : NoContext();
 }
 
@@ -320,15 +291,10 @@ absl::StatusOr<std::shared_ptr<Context>> CurrentContext() {
   return ThisThreadsBinding().context;
 }
 
-absl::StatusOr<aclrtContext> CreateContext(int32_t device) { return Devices::Get().Create(device); }
-
-absl::Status SetCurrentContext(aclrtContext handle) { return Devices::Get().Adopt(handle); }
-
-absl::Status DestroyContext(aclrtContext handle) { return Devices::Get().Destroy(handle); }
-
 absl::StatusOr<aclrtStream> CreateStream(bool polled) {
   HCCLX_RETURN_IF_ERROR(RequireContext());
-  return Devices::Get().NewStream(polled);
+  const std::lock_guard lock(State().mutex);
+  return AddStream(polled);
 }
 
 absl::Status DestroyStream(aclrtStream handle, bool force) {
@@ -344,10 +310,10 @@ absl::Status SynchronizeDevice(Deadline deadline) {
   HCCLX_ASSIGN_OR_RETURN(const auto context, CurrentContext());
   Streams streams = HandleTable<DeviceStream>::All();
   std::erase_if(streams, [&](const auto& entry) {
-    return entry.second->context().device() != context->device();
+    return entry.second->context().device != context->device;
   });
   if (!Drain(streams, deadline)) {
-    return AclError(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, "device ", context->device(),
+    return AclError(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, "device ", context->device,
                     " still had queued work at the timeout");
   }
   absl::Status first;
@@ -358,7 +324,7 @@ absl::Status SynchronizeDevice(Deadline deadline) {
 absl::StatusOr<DeviceStream*> ResolveStream(aclrtStream handle) {
   HCCLX_RETURN_IF_ERROR(RequireContext());
   if (handle == nullptr) {
-    HCCLX_ASSIGN_OR_RETURN(handle, Devices::Get().DefaultStream(*ThisThreadsBinding().context));
+    HCCLX_ASSIGN_OR_RETURN(handle, DefaultStream(*ThisThreadsBinding().context));
   }
   DeviceStream* stream = HandleTable<DeviceStream>::Peek(handle);
   if (stream == nullptr) return UnknownStream();
@@ -369,7 +335,7 @@ absl::StatusOr<DeviceStream*> ResolveOwnStream(aclrtStream handle) {
   HCCLX_ASSIGN_OR_RETURN(DeviceStream* const stream, ResolveStream(handle));
   if (&stream->context() == ThisThreadsBinding().context.get()) return stream;
   return AclError(ACL_ERROR_RT_STREAM_CONTEXT, "the stream belongs to a context on device ",
-                  stream->context().device(), " that is not this thread's current one");
+                  stream->context().device, " that is not this thread's current one");
 }
 
 }  // namespace hcclx::context

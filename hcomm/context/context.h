@@ -6,44 +6,30 @@
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/handle_table.h"
 #include "base/lifetime.h"
 #include "base/status.h"
 #include "device/stream/stream.h"
+#include "hcomm/config/settings.h"
 
 namespace hcclx::context {
 
 // A device's default context is one object that lives, is torn down and lives again.
-class Context {
- public:
-  Context(int32_t device, int32_t physical_device, device::Device& backend, bool is_default)
-      : device_(device),
-        physical_device_(physical_device),
-        backend_(backend),
-        is_default_(is_default) {}
-
+struct Context {
   // The id that the user sees, and the id before ASCEND_RT_VISIBLE_DEVICES renumbered it.
-  int32_t device() const { return device_; }
-  int32_t physical_device() const { return physical_device_; }
-  device::Device& backend() const { return backend_; }
-  aclrtContext handle() const { return handle_; }
-  uint64_t teardowns() const { return teardowns_.load(std::memory_order_relaxed); }
-
- private:
-  friend class Devices;
-
-  const int32_t device_;
-  const int32_t physical_device_;
-  device::Device& backend_;
-  const bool is_default_;
-  aclrtContext handle_ = nullptr;
-  std::atomic<uint64_t> teardowns_{0};
-  std::atomic<aclrtStream> default_stream_{nullptr};
-  // Under the lock of Devices.
-  uint64_t references_ = 0;
-  uint64_t pins_ = 0;
-  bool being_destroyed_ = false;
+  const int32_t device;
+  const int32_t physical_device;
+  device::Device& backend;
+  const bool is_default;
+  aclrtContext handle = nullptr;
+  std::atomic<uint64_t> teardowns{0};
+  std::atomic<aclrtStream> default_stream{nullptr};
+  // Under the lock in context.cc.
+  uint64_t references = 0;
+  uint64_t pins = 0;
+  bool being_destroyed = false;
 };
 
 class DeviceStream : public device::Stream {
@@ -69,7 +55,7 @@ struct ThreadBinding {
   // The binding lapses when the context's count differs. Unset: it outlasts any teardown.
   std::optional<uint64_t> teardowns;
 
-  bool live() const { return context && (!teardowns || *teardowns == context->teardowns()); }
+  bool live() const { return context && (!teardowns || *teardowns == context->teardowns); }
 };
 
 inline ThreadBinding& ThisThreadsBinding() { return PerThread<ThreadBinding>(); }
@@ -79,7 +65,7 @@ inline ThreadBinding& ThisThreadsBinding() { return PerThread<ThreadBinding>(); 
 class ScopedBinding {
  public:
   explicit ScopedBinding(const std::shared_ptr<Context>& context)
-      : backend_(context->backend()),
+      : backend_(context->backend),
         own_(std::exchange(ThisThreadsBinding(), {context, std::nullopt})),
         own_cuda_context_(backend_.SwapContext(backend_.context())) {}
   ~ScopedBinding() {
@@ -108,6 +94,8 @@ class ContextPin {
   const uint32_t generation_ = ForkGeneration();
 };
 
+// The physical id of each device that the user sees. Never empty.
+absl::StatusOr<std::vector<int32_t>> VisibleDevices(const config::DeviceSettings& settings);
 // Whether this process's contexts are on GPUs. False before the first.
 bool DevicesAreGpus();
 absl::StatusOr<uint32_t> DeviceCount();

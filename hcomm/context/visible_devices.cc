@@ -1,6 +1,5 @@
-#include "hcomm/context/visible_devices.h"
+#include "hcomm/context/context.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "absl/strings/ascii.h"

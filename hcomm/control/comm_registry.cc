@@ -11,10 +11,10 @@ void CommRegistry::Retire(uint64_t communicator) {
   if (closed_.size() > kMostClosed) closed_.pop_back();
 }
 
-health::CommHealth* CommRegistry::Find(uint64_t communicator) const {
+CommHealth* CommRegistry::Find(uint64_t communicator) const {
   if (const auto health = open_.find(communicator); health != open_.end())
     return health->second.get();
-  for (const std::shared_ptr<health::CommHealth>& health : closed_) {
+  for (const std::shared_ptr<CommHealth>& health : closed_) {
     if (health->membership.id == communicator) return health.get();
   }
   return nullptr;
@@ -30,7 +30,7 @@ wire::Reply CommRegistry::Reply(const wire::Query& query) const {
     return reply;
   }
   ProcessWide<health::ProcessRegistry>().AddWaitInfo(device_, reply);
-  if (const health::CommHealth* health = Find(query.communicator())) {
+  if (const CommHealth* health = Find(query.communicator())) {
     *reply.add_reports() = health->Report(query);
     if (query.has_call())
       ProcessWide<health::ProcessRegistry>().FindWaitAhead(query, health->membership.rank, reply);
@@ -46,15 +46,15 @@ wire::PeerExit CommRegistry::ExitReport() const {
   query.set_up_to(UINT64_MAX);
   query.set_depth(2);
   wire::PeerExit peer_exit;
-  const auto add = [&](const health::CommHealth& health) {
+  const auto add = [&](const CommHealth& health) {
     if (peer_exit.reports_size() < (health.EndsUncompared() ? kMostUncompared : kMostReports))
       *peer_exit.add_reports() = health.Report(query);
   };
   for (const auto& [id, health] : open_) add(*health);
-  for (const std::shared_ptr<health::CommHealth>& health : closed_) add(*health);
-  wire::Reply excuse;
-  ProcessWide<health::ProcessRegistry>().AddWaitInfo(device_, excuse);
-  peer_exit.set_last_error(excuse.last_error());
+  for (const std::shared_ptr<CommHealth>& health : closed_) add(*health);
+  wire::Reply wait_info;
+  ProcessWide<health::ProcessRegistry>().AddWaitInfo(device_, wait_info);
+  peer_exit.set_last_error(wait_info.last_error());
   return peer_exit;
 }
 

@@ -1,4 +1,4 @@
-// The communicators of one rank. Used on its thread alone.
+// The communicators of one rank. Used on the service thread alone.
 #pragma once
 
 #include <deque>
@@ -9,27 +9,28 @@
 
 namespace hcclx::control {
 
+using health::CommHealth;
+using health::Membership;
+
 class CommRegistry {
  public:
   explicit CommRegistry(int32_t device) : device_(device) {}
 
-  void Add(const std::shared_ptr<health::CommHealth>& health) {
-    open_[health->membership.id] = health;
-  }
+  void Add(const std::shared_ptr<CommHealth>& health) { open_[health->membership.id] = health; }
   // The latest closed communicators are kept, to answer peers that still wait.
   void Retire(uint64_t communicator);
 
-  const std::map<uint64_t, std::shared_ptr<health::CommHealth>>& open() const { return open_; }
-  health::CommHealth* Find(uint64_t communicator) const;
+  const std::map<uint64_t, std::shared_ptr<CommHealth>>& open() const { return open_; }
+  CommHealth* Find(uint64_t communicator) const;
 
   wire::Reply Reply(const wire::Query& query) const;
-  // This rank's exit report, but for who it is and why it goes.
+  // This rank's exit report, without its rank and kind.
   wire::PeerExit ExitReport() const;
 
  private:
   const int32_t device_;
-  std::map<uint64_t, std::shared_ptr<health::CommHealth>> open_;
-  std::deque<std::shared_ptr<health::CommHealth>> closed_;  // Latest first.
+  std::map<uint64_t, std::shared_ptr<CommHealth>> open_;
+  std::deque<std::shared_ptr<CommHealth>> closed_;  // Latest first.
 };
 
 }  // namespace hcclx::control

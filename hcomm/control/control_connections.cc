@@ -6,40 +6,39 @@
 namespace hcclx::control {
 
 void ControlConnections::Adopt(uint32_t rank, Fd socket) {
-  connections_.emplace(rank, Connection{transport::FramedConnection::Adopt(
-                                            reactor_, std::move(socket), HandlersFor(rank)),
-                                        true});
+  connections_.emplace(
+      rank,
+      Connection{FramedConnection::Adopt(reactor_, std::move(socket), HandlersFor(rank)), true});
 }
 
-transport::FramedConnection::Handlers ControlConnections::HandlersFor(uint32_t rank) {
+FramedConnection::Handlers ControlConnections::HandlersFor(uint32_t rank) {
   return {.on_frame =
-              [this, rank](transport::FramedConnection& framed, const std::string& frame) {
+              [this, rank](FramedConnection& framed, const std::string& frame) {
                 wire::ControlMessage message;
                 if (muted_ || frame.empty() || !message.ParseFromString(frame)) return;
                 Find(rank, framed)->second.heard = true;
                 Deliver(rank, message);
               },
-          .on_close = [this, rank](transport::FramedConnection& framed,
+          .on_close = [this, rank](FramedConnection& framed,
                                    const absl::Status& why) { Closed(rank, framed, why); }};
 }
 
-ControlConnections::Connections::iterator ControlConnections::Find(
-    uint32_t rank, const transport::FramedConnection& framed) {
+ControlConnections::Connections::iterator ControlConnections::Find(uint32_t rank,
+                                                                   const FramedConnection& framed) {
   const auto [first, last] = connections_.equal_range(rank);
   return std::find_if(first, last,
                       [&](const auto& entry) { return entry.second.framed.get() == &framed; });
 }
 
-transport::FramedConnection& ControlConnections::Connect(uint32_t rank) {
+FramedConnection& ControlConnections::Connect(uint32_t rank) {
   const auto known = connections_.lower_bound(rank);
   if (known != connections_.end() && known->first == rank) return *known->second.framed;
   const transport::Endpoint& peer = peer_table_.members[rank].endpoint;
-  transport::Connector connector{
+  transport::ConnectRequest connector{
       peer.host_id == peer_table_.self().endpoint.host_id ? peer.local : peer.network,
       {.purpose = transport::Hello::kControl, .from = peer_table_.rank},
       peer_table_.secret};
-  const auto framed =
-      transport::FramedConnection::Dial(reactor_, std::move(connector), HandlersFor(rank));
+  const auto framed = FramedConnection::Dial(reactor_, std::move(connector), HandlersFor(rank));
   connections_.emplace(rank, Connection{framed, false});
   return *framed;
 }
@@ -48,7 +47,7 @@ void ControlConnections::Send(uint32_t rank, const wire::ControlMessage& message
   if (rank == peer_table_.rank)
     return reactor_.Post([this, rank, message] { Deliver(rank, message); });
   if (muted_ || lost(rank)) return;
-  transport::FramedConnection& framed = Connect(rank);
+  FramedConnection& framed = Connect(rank);
   Find(rank, framed)->second.needed |= !message.query().everything();
   framed.Send(message.SerializeAsString());
 }
@@ -102,7 +101,7 @@ void ControlConnections::Deliver(uint32_t from, const wire::ControlMessage& mess
   }
 }
 
-void ControlConnections::Closed(uint32_t rank, const transport::FramedConnection& framed,
+void ControlConnections::Closed(uint32_t rank, const FramedConnection& framed,
                                 const absl::Status& why) {
   const auto connection = Find(rank, framed);
   const bool heard = connection->second.heard;

@@ -7,13 +7,16 @@
 #include <memory>
 #include <set>
 #include <span>
-#include <vector>
 
 #include "hcomm/bootstrap/peer_table.h"
 #include "hcomm/health/health.pb.h"
 #include "transport/net/framed_connection.h"
 
 namespace hcclx::control {
+
+using bootstrap::PeerTable;
+using transport::FramedConnection;
+using transport::Reactor;
 
 class ControlConnections {
  public:
@@ -27,14 +30,13 @@ class ControlConnections {
     std::function<void(const absl::Status&)> on_exhausted;
   };
 
-  ControlConnections(transport::Reactor& reactor, const bootstrap::PeerTable& peer_table,
-                     Handlers handlers)
+  ControlConnections(Reactor& reactor, const PeerTable& peer_table, Handlers handlers)
       : reactor_(reactor), peer_table_(peer_table), handlers_(std::move(handlers)) {}
 
   void Adopt(uint32_t rank, Fd socket);
 
   // The oldest connection, which keeps messages in order; a new one if there is none.
-  transport::FramedConnection& Connect(uint32_t rank);
+  FramedConnection& Connect(uint32_t rank);
 
   // Sends nothing to a lost rank. A message to this rank itself arrives later, like any other.
   void Send(uint32_t rank, const wire::ControlMessage& message);
@@ -62,8 +64,8 @@ class ControlConnections {
 
  private:
   struct Connection {
-    std::shared_ptr<transport::FramedConnection> framed;
-    bool heard;           // The rank knows of this connection, and would have said goodbye on it.
+    std::shared_ptr<FramedConnection> framed;
+    bool heard;  // The rank knows of this connection, and would have sent its exit report on it.
     bool needed = false;  // By more than `hcclx status`, which must never fail a job.
   };
   struct PendingQuery {
@@ -77,15 +79,15 @@ class ControlConnections {
   };
   using Connections = std::multimap<uint32_t, Connection>;
 
-  transport::FramedConnection::Handlers HandlersFor(uint32_t rank);
-  Connections::iterator Find(uint32_t rank, const transport::FramedConnection& framed);
+  FramedConnection::Handlers HandlersFor(uint32_t rank);
+  Connections::iterator Find(uint32_t rank, const FramedConnection& framed);
   void Deliver(uint32_t from, const wire::ControlMessage& message);
-  void Closed(uint32_t rank, const transport::FramedConnection& framed, const absl::Status& why);
+  void Closed(uint32_t rank, const FramedConnection& framed, const absl::Status& why);
   void StopAwaiting(uint32_t rank);
   void Finish(uint64_t pending_query);
 
-  transport::Reactor& reactor_;
-  const bootstrap::PeerTable& peer_table_;
+  Reactor& reactor_;
+  const PeerTable& peer_table_;
   const Handlers handlers_;
   Connections connections_;  // Two for one rank if both dialled at once.
   std::map<uint32_t, Silence> overdue_;

@@ -23,18 +23,17 @@ struct LiveServices {
 
 // Unlike an atexit handler, this runs after the program's static destructors, which may still make
 // calls.
-[[gnu::destructor]] void SayGoodbyeAtExit() {
+[[gnu::destructor]] void LeaveAtExit() {
   LiveServices& live = ProcessWide<LiveServices>();
   const std::lock_guard lock(live.mutex);
-  std::vector<std::future<void>> goodbyes;
-  goodbyes.reserve(live.services.size());
-  for (ControlService* service : live.services)
-    goodbyes.push_back(service->Leave(/*exiting=*/true));
+  std::vector<std::future<void>> reports;
+  reports.reserve(live.services.size());
+  for (ControlService* service : live.services) reports.push_back(service->Leave(/*exiting=*/true));
   const Deadline deadline = After(kLongestExit);
-  for (const std::future<void>& goodbye : goodbyes) goodbye.wait_until(deadline);
+  for (const std::future<void>& report : reports) report.wait_until(deadline);
 }
 
-void SayGoodbyeAndDelete(ControlService* service) {
+void LeaveAndDelete(ControlService* service) {
   // The parent's LiveServices, which the child never uses or frees, still points to it.
   if (service->inherited()) return;
   const std::unique_ptr<ControlService> owned(service);
@@ -46,7 +45,7 @@ void SayGoodbyeAndDelete(ControlService* service) {
 
 // Runs `start` on the service thread, and waits until the function that it is given is called.
 template <typename Result, typename Start>
-Result Await(transport::Reactor& reactor, const Start& start) {
+Result Await(Reactor& reactor, const Start& start) {
   auto promise = std::make_shared<std::promise<Result>>();
   std::future<Result> result = promise->get_future();
   // If an exception loses the function, the promise breaks and the wait ends.
@@ -62,7 +61,7 @@ absl::StatusOr<std::shared_ptr<ControlService>> ControlService::Start(
     bootstrap::BootstrapResult bootstrap, const config::Settings& settings) {
   HCCLX_ASSIGN_OR_RETURN(const std::vector<fault::Fault> faults, fault::ReadFaults());
   std::shared_ptr<ControlService> service(
-      new ControlService(std::move(bootstrap), settings, faults), SayGoodbyeAndDelete);
+      new ControlService(std::move(bootstrap), settings, faults), LeaveAndDelete);
   LiveServices& live = ProcessWide<LiveServices>();
   const std::lock_guard lock(live.mutex);
   live.services.push_back(service.get());
@@ -96,15 +95,15 @@ ControlService::ControlService(bootstrap::BootstrapResult bootstrap,
        {&bootstrap.local_listener, &bootstrap.network_listener, &bootstrap.rank_lock}) {
     if (*listener) acceptor_->Serve(std::move(*listener));
   }
-  ring_.Start([this](const std::shared_ptr<health::CommHealth>& health) {
+  ring_.Start([this](const std::shared_ptr<CommHealth>& health) {
     prober_.CompareLastCalls(health, [] {});
   });
   try {
-    thread_ = StartThread("hcclx-health", [this] { reactor_.Run(); });
+    thread_ = StartThread("hcclx-control", [this] { reactor_.Run(); });
   } catch (const std::system_error& error) {
     // The others have their peer table, and would take this rank for dead.
     FailAll(Error(HCCL_E_SYSCALL, error.what()));
-    SayGoodbye(/*exiting=*/false, [this] { reactor_.Stop(); });
+    SendExitReport(/*exiting=*/false, [this] { reactor_.Stop(); });
     reactor_.Run();
     throw;
   }
@@ -115,15 +114,13 @@ ControlService::~ControlService() {
   thread_.join();
 }
 
-std::shared_ptr<health::CommHealth> ControlService::Open(health::Membership membership,
-                                                         Duration exec_timeout) {
+std::shared_ptr<CommHealth> ControlService::Open(Membership membership, Duration exec_timeout) {
   const auto announce = [this](const wire::CommFailure& failure) {
     reactor_.Post([this, failure] { ring_.Publish(failure); });
   };
   const auto probe = [this] { prober_.WakeSoon(); };
-  auto health = std::make_shared<health::CommHealth>(
-      health::CommHealth::Service{peer_table_, heartbeat_timeout_, fault_injector_, announce,
-                                  probe},
+  auto health = std::make_shared<CommHealth>(
+      CommHealth::Service{peer_table_, heartbeat_timeout_, fault_injector_, announce, probe},
       std::move(membership), exec_timeout);
   ProcessWide<health::ProcessRegistry>().Add(*health);
   reactor_.Post([this, health] {
@@ -133,7 +130,7 @@ std::shared_ptr<health::CommHealth> ControlService::Open(health::Membership memb
   return health;
 }
 
-void ControlService::Close(health::CommHealth& health) {
+void ControlService::Close(CommHealth& health) {
   if (!health.Close()) return;
   ProcessWide<health::ProcessRegistry>().Remove(health);
   reactor_.Post([this, id = health.membership.id] {
@@ -142,7 +139,7 @@ void ControlService::Close(health::CommHealth& health) {
   });
 }
 
-absl::Status ControlService::HostBarrier(const std::shared_ptr<health::CommHealth>& health,
+absl::Status ControlService::HostBarrier(const std::shared_ptr<CommHealth>& health,
                                          Duration timeout) {
   HCCLX_RETURN_IF_ERROR(health->error());
   return Await<absl::Status>(reactor_, [=, this](HostBarriers::Done done) {
@@ -150,15 +147,15 @@ absl::Status ControlService::HostBarrier(const std::shared_ptr<health::CommHealt
   });
 }
 
-absl::StatusOr<health::Membership> ControlService::Shrink(
-    const std::shared_ptr<health::CommHealth>& health, Duration timeout) {
+absl::StatusOr<Membership> ControlService::Shrink(const std::shared_ptr<CommHealth>& health,
+                                                  Duration timeout) {
   health->Fail(Error(HCCL_E_REMOTE, "HcclxCommShrink was called"));
-  return Await<absl::StatusOr<health::Membership>>(reactor_, [=, this](Shrinker::Done done) {
+  return Await<absl::StatusOr<Membership>>(reactor_, [=, this](Shrinker::Done done) {
     shrinker_.Begin(health, timeout, std::move(done));
   });
 }
 
-absl::Status ControlService::CompareLastCalls(const std::shared_ptr<health::CommHealth>& health) {
+absl::Status ControlService::CompareLastCalls(const std::shared_ptr<CommHealth>& health) {
   return Await<absl::Status>(reactor_, [=, this](const std::function<void(absl::Status)>& done) {
     prober_.CompareLastCalls(health, [health, done] { done(health->MismatchError()); });
   });
@@ -171,7 +168,7 @@ std::future<void> ControlService::Leave(bool exiting) {
     // A program that exits without destroying has its last calls compared now.
     const auto pending = std::make_shared<size_t>(registry_.open().size() + 1);
     const auto next = [=, this] {
-      if (--*pending == 0) SayGoodbye(exiting, [done] { done->set_value(); });
+      if (--*pending == 0) SendExitReport(exiting, [done] { done->set_value(); });
     };
     for (const auto& [id, health] : registry_.open()) prober_.CompareLastCalls(health, next);
     next();
@@ -179,15 +176,15 @@ std::future<void> ControlService::Leave(bool exiting) {
   return left;
 }
 
-void ControlService::SayGoodbye(bool exiting, transport::Reactor::Action done) {
+void ControlService::SendExitReport(bool exiting, Reactor::Action done) {
   acceptor_.reset();
-  ring_.SayGoodbye(exiting);
+  ring_.SendExitReport(exiting);
   connections_.Mute();
   // A new connection takes two round trips.
   AwaitFlush(After(kFlushWithin + 2 * peer_table_.round_trip), std::move(done));
 }
 
-void ControlService::AwaitFlush(Deadline deadline, transport::Reactor::Action done) {
+void ControlService::AwaitFlush(Deadline deadline, Reactor::Action done) {
   if (connections_.flushed() || Clock::now() > deadline) return done();
   reactor_.After(1ms, [this, deadline, done = std::move(done)] { AwaitFlush(deadline, done); });
 }
@@ -211,7 +208,7 @@ void ControlService::FailAll(const absl::Status& cause) {
 }
 
 // Two processes with one rank belong to two jobs, and neither can tell whose the other ranks are.
-void ControlService::RefuseDuplicate(transport::FramedConnection& client, const std::string& who) {
+void ControlService::RefuseDuplicate(FramedConnection& client, const std::string& who) {
   const std::string cause =
       absl::StrCat("has a duplicate, ", Printable(who), ", so two jobs may have mixed; give each ",
                    "process a rank of its own, and each job its own HCCLX_JOB_TOKEN");
@@ -226,10 +223,10 @@ void ControlService::Admit(const transport::Hello& hello, Fd socket) {
     const auto serve = hello.purpose == transport::Hello::kStatus
                            ? &ControlService::ServeStatus
                            : &ControlService::RefuseDuplicate;
-    local_clients_.push_back(transport::FramedConnection::Adopt(
+    local_clients_.push_back(FramedConnection::Adopt(
         reactor_, std::move(socket),
         {.on_frame = std::bind_front(serve, this),
-         .on_close = [this](transport::FramedConnection& client, const absl::Status& /*why*/) {
+         .on_close = [this](FramedConnection& client, const absl::Status& /*why*/) {
            local_clients_.remove(client.shared_from_this());
          }}));
   } else if (hello.from >= peer_table_.members.size()) {
@@ -242,7 +239,7 @@ void ControlService::Admit(const transport::Hello& hello, Fd socket) {
     *message.mutable_failure() = *job_failure_;
     connections_.Send(hello.from, message);
   } else if (hello.purpose < transport::Hello::kControl) {
-    const health::CommHealth* health = registry_.Find(hello.communicator);
+    const CommHealth* health = registry_.Find(hello.communicator);
     if (health == nullptr || !health->closed()) {
       link_connector_.Accept(hello, peer_table_.members[hello.from].endpoint, std::move(socket));
     }
@@ -278,7 +275,7 @@ void ControlService::Dispatch(uint32_t from, const wire::ControlMessage& message
   }
 }
 
-void ControlService::ServeStatus(transport::FramedConnection& client, const std::string& frame) {
+void ControlService::ServeStatus(FramedConnection& client, const std::string& frame) {
   wire::StatusRequest request;
   if (!request.ParseFromString(frame)) return;
   std::vector<uint32_t> ranks(request.survey() ? peer_table_.members.size() : 0);

@@ -17,31 +17,30 @@ namespace hcclx::control {
 // Any thread but its own may call these, or drop the last reference.
 class ControlService {
  public:
-  // Serves the listeners. The last reference says goodbye, so that no peer takes this rank for
-  // dead.
+  // Serves the listeners. The last reference sends the exit report, so that no peer takes this rank
+  // for dead.
   static absl::StatusOr<std::shared_ptr<ControlService>> Start(bootstrap::BootstrapResult bootstrap,
                                                                const config::Settings& settings);
   ~ControlService();
 
-  const bootstrap::PeerTable& peer_table() const { return peer_table_; }
+  const PeerTable& peer_table() const { return peer_table_; }
   transport::LinkConnector& link_connector() { return link_connector_; }
   // True in a forked child, which has neither the thread nor the sockets.
   bool inherited() const { return generation_ != ForkGeneration(); }
 
-  // The health may be used only while the service is held too.
-  std::shared_ptr<health::CommHealth> Open(health::Membership membership, Duration exec_timeout);
+  // The CommHealth may be used only while the service is held too.
+  std::shared_ptr<CommHealth> Open(Membership membership, Duration exec_timeout);
   // This rank leaves the communicator on purpose.
-  void Close(health::CommHealth& health);
+  void Close(CommHealth& health);
 
   // These three block, and take one call per communicator at a time.
-  absl::Status HostBarrier(const std::shared_ptr<health::CommHealth>& health, Duration timeout);
+  absl::Status HostBarrier(const std::shared_ptr<CommHealth>& health, Duration timeout);
   // Agrees with the other survivors on a new communicator.
-  absl::StatusOr<health::Membership> Shrink(const std::shared_ptr<health::CommHealth>& health,
-                                            Duration timeout);
+  absl::StatusOr<Membership> Shrink(const std::shared_ptr<CommHealth>& health, Duration timeout);
   // After Close: an error if a neighbour's calls have differed from this rank's.
-  absl::Status CompareLastCalls(const std::shared_ptr<health::CommHealth>& health);
+  absl::Status CompareLastCalls(const std::shared_ptr<CommHealth>& health);
 
-  // Ready when the goodbye is on its way, or has had its time.
+  // Ready when the exit report is on its way, or has had its time.
   std::future<void> Leave(bool exiting);
 
  private:
@@ -52,18 +51,18 @@ class ControlService {
   void Fail(uint64_t communicator, const absl::Status& cause);
   // Likewise for all of this rank's communicators.
   void FailAll(const absl::Status& cause);
-  void SayGoodbye(bool exiting, transport::Reactor::Action done);
+  void SendExitReport(bool exiting, Reactor::Action done);
   void Admit(const transport::Hello& hello, Fd socket);
   void Dispatch(uint32_t from, const wire::ControlMessage& message);
-  void ServeStatus(transport::FramedConnection& client, const std::string& frame);
-  void RefuseDuplicate(transport::FramedConnection& client, const std::string& who);
-  void AwaitFlush(Deadline deadline, transport::Reactor::Action done);
+  void ServeStatus(FramedConnection& client, const std::string& frame);
+  void RefuseDuplicate(FramedConnection& client, const std::string& who);
+  void AwaitFlush(Deadline deadline, Reactor::Action done);
 
   const uint32_t generation_ = ForkGeneration();
-  const bootstrap::PeerTable peer_table_;
+  const PeerTable peer_table_;
   const Duration heartbeat_timeout_;
   fault::FaultInjector fault_injector_;
-  transport::Reactor reactor_;
+  Reactor reactor_;
   transport::LinkConnector link_connector_;
 
   // These belong to the thread.
@@ -74,7 +73,7 @@ class ControlService {
   HostBarriers barriers_;
   Shrinker shrinker_;
   std::optional<transport::Acceptor> acceptor_;
-  std::list<std::shared_ptr<transport::FramedConnection>> local_clients_;
+  std::list<std::shared_ptr<FramedConnection>> local_clients_;
   std::optional<wire::CommFailure> job_failure_;
   std::thread thread_;
 };

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kNeighboursEachWay = 2;
 constexpr size_t kMostFailures = 4096;
-constexpr Duration kGoodbyeWithin = std::chrono::milliseconds(600);
+constexpr Duration kExitReportWithin = std::chrono::milliseconds(600);
 constexpr int kFewestTicks = 8;
 constexpr int kFewestIdleTicks = 3;
 constexpr Duration kLongestTick = std::chrono::seconds(1);
@@ -32,7 +32,7 @@ wire::ControlMessage MessageOf(const wire::CommFailure& failure) {
 
 }  // namespace
 
-HeartbeatRing::HeartbeatRing(transport::Reactor& reactor, const bootstrap::PeerTable& peer_table,
+HeartbeatRing::HeartbeatRing(Reactor& reactor, const PeerTable& peer_table,
                              ControlConnections& connections, CommRegistry& registry,
                              Duration timeout)
     : reactor_(reactor),
@@ -44,7 +44,7 @@ HeartbeatRing::HeartbeatRing(transport::Reactor& reactor, const bootstrap::PeerT
       idle_tick_(std::clamp<Duration>(kIdleTickPerRank * std::ssize(peer_table.members), tick_,
                                       std::min(timeout / kFewestIdleTicks, kLongestIdleTick))) {}
 
-void HeartbeatRing::Start(std::function<void(const std::shared_ptr<health::CommHealth>&)> on_beat) {
+void HeartbeatRing::Start(std::function<void(const std::shared_ptr<CommHealth>&)> on_beat) {
   on_beat_ = std::move(on_beat);
   for (const uint32_t rank : Neighbours(/*ahead=*/false)) neighbours_.insert(rank);
   for (const uint32_t rank : Neighbours(/*ahead=*/true)) {
@@ -97,7 +97,7 @@ void HeartbeatRing::Publish(const wire::PeerExit& peer_exit) {
   if (!connections_.RecordExit(peer_exit)) return;
   neighbours_.erase(rank);
   if (peer_exit.kind() == wire::PeerExit::ENDED) {
-    AwaitGoodbye(peer_exit);
+    AwaitExitReport(peer_exit);
   } else {
     SendToNeighbours(MessageOf(peer_exit));
   }
@@ -106,13 +106,13 @@ void HeartbeatRing::Publish(const wire::PeerExit& peer_exit) {
 }
 
 // A refused connection does not say how a rank went. But one that leaves always tells the
-// neighbours that it began with, so these can tell a death from the lack of a goodbye.
-void HeartbeatRing::AwaitGoodbye(wire::PeerExit peer_exit) {
+// neighbours that it began with, so these can tell a death from the lack of an exit report.
+void HeartbeatRing::AwaitExitReport(wire::PeerExit peer_exit) {
   const size_t size = peer_table_.members.size();
   const size_t ahead = (peer_exit.job_rank() + size - peer_table_.rank) % size;
   if (std::min(ahead, size - ahead) > kNeighboursEachWay) return;
   peer_exit.set_kind(wire::PeerExit::DIED);
-  reactor_.After(kGoodbyeWithin, [this, peer_exit] { Publish(peer_exit); });
+  reactor_.After(kExitReportWithin, [this, peer_exit] { Publish(peer_exit); });
 }
 
 bool HeartbeatRing::has_failed(uint64_t communicator) const {
@@ -125,17 +125,17 @@ void HeartbeatRing::Publish(const wire::CommFailure& failure) {
     if (failures_.size() > kMostFailures) failures_.pop_front();
     SendToNeighbours(MessageOf(failure));
   }
-  if (health::CommHealth* health = registry_.Find(failure.communicator())) health->Accept(failure);
+  if (CommHealth* health = registry_.Find(failure.communicator())) health->Accept(failure);
 }
 
-void HeartbeatRing::ReplayFailures(health::CommHealth& health) const {
+void HeartbeatRing::ReplayFailures(CommHealth& health) const {
   for (const wire::CommFailure& failure : failures_) {
     if (failure.communicator() == health.membership.id) health.Accept(failure);
   }
   for (const auto& [rank, peer_exit] : connections_.peer_exits()) health.Accept(peer_exit);
 }
 
-void HeartbeatRing::SayGoodbye(bool exiting) {
+void HeartbeatRing::SendExitReport(bool exiting) {
   // A program that exits without destroying has no call left to fail.
   for (const auto& [id, health] : registry_.open()) {
     if (health->failed_here()) continue;

@@ -16,7 +16,7 @@ constexpr Duration kLastReplyWithin = 300ms;
 
 }  // namespace
 
-void HostBarriers::Enter(std::shared_ptr<health::CommHealth> health, Duration timeout, Done done) {
+void HostBarriers::Enter(std::shared_ptr<CommHealth> health, Duration timeout, Done done) {
   const uint64_t ticket = ++time_;
   health->entered_host_barrier = Clock::now();
   waiters_.emplace(ticket, Waiter{std::move(health), timeout, std::move(done)});
@@ -25,7 +25,7 @@ void HostBarriers::Enter(std::shared_ptr<health::CommHealth> health, Duration ti
 }
 
 void HostBarriers::SendToRoot(uint64_t ticket, wire::BarrierMessage::Kind kind) {
-  const health::Membership& membership = waiters_.at(ticket).health->membership;
+  const Membership& membership = waiters_.at(ticket).health->membership;
   wire::ControlMessage message;
   wire::BarrierMessage& barrier = *message.mutable_barrier();
   barrier.set_kind(kind);
@@ -40,7 +40,7 @@ void HostBarriers::SendToRoot(uint64_t ticket, wire::BarrierMessage::Kind kind) 
 void HostBarriers::Check(uint64_t ticket) {
   if (!waiters_.contains(ticket)) return;
   Waiter& waiter = waiters_.at(ticket);
-  const health::CommHealth& health = *waiter.health;
+  const CommHealth& health = *waiter.health;
   const Clock::time_point now = Clock::now();
   if (waiter.withdrawn_at) {
     const bool lost = connections_.lost(health.membership.job_ranks.front());
@@ -61,7 +61,7 @@ void HostBarriers::Check(uint64_t ticket) {
 // Nobody is told when a rank destroys one of its communicators, so each waiter asks another.
 void HostBarriers::WatchNext(uint64_t ticket) {
   Waiter& waiter = waiters_.at(ticket);
-  const health::Membership& membership = waiter.health->membership;
+  const Membership& membership = waiter.health->membership;
   const uint32_t next = (membership.rank + 1) % membership.job_ranks.size();
   wire::Query query;
   query.set_communicator(membership.id);

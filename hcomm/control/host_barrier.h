@@ -14,22 +14,22 @@ class HostBarriers {
  public:
   using Done = std::function<void(absl::Status)>;
 
-  HostBarriers(transport::Reactor& reactor, ControlConnections& connections, HeartbeatRing& ring)
+  HostBarriers(Reactor& reactor, ControlConnections& connections, HeartbeatRing& ring)
       : reactor_(reactor), connections_(connections), ring_(ring) {}
 
-  void Enter(std::shared_ptr<health::CommHealth> health, Duration timeout, Done done);
+  void Enter(std::shared_ptr<CommHealth> health, Duration timeout, Done done);
   void OnMessage(uint32_t from, const wire::BarrierMessage& barrier);
 
  private:
   struct Waiter {
-    std::shared_ptr<health::CommHealth> health;
+    std::shared_ptr<CommHealth> health;
     Duration timeout;
     Done done;
     Clock::time_point since = Clock::now();
     std::optional<Clock::time_point> withdrawn_at;
     bool asking = false;
   };
-  // Times count arrivals and withdrawals.
+  // `arrived` and `withdrew` are values of a logical clock.
   struct Arrival {
     uint32_t job_rank;
     uint64_t ticket;
@@ -49,7 +49,7 @@ class HostBarriers {
   void Arrive(uint32_t from, const wire::BarrierMessage& barrier);
   void Withdraw(uint32_t from, const wire::BarrierMessage& barrier);
 
-  transport::Reactor& reactor_;
+  Reactor& reactor_;
   ControlConnections& connections_;
   HeartbeatRing& ring_;
   std::map<uint64_t, Waiter> waiters_;       // By ticket.

@@ -13,7 +13,7 @@ using std::chrono_literals::operator""ms;
 
 constexpr Duration kPause = 25ms;
 constexpr Duration kVoteWithin = 1000ms;
-constexpr Duration kLeaderPatience = 1500ms;
+constexpr Duration kLeaderTimeout = 1500ms;
 // Lower ranks get the first chance to lead.
 constexpr Duration kStagger = 50ms;
 constexpr ptrdiff_t kMostStaggers = 20;
@@ -32,7 +32,7 @@ bool IsQuorum(std::span<const uint32_t> voters, std::span<const uint32_t> electo
 
 }  // namespace
 
-void Shrinker::Begin(std::shared_ptr<health::CommHealth> health, Duration timeout, Done done) {
+void Shrinker::Begin(std::shared_ptr<CommHealth> health, Duration timeout, Done done) {
   State& entry = states_[health->membership.id];
   entry.request =
       std::make_shared<Request>(Request{std::move(health), After(timeout), std::move(done)});
@@ -40,7 +40,7 @@ void Shrinker::Begin(std::shared_ptr<health::CommHealth> health, Duration timeou
 }
 
 void Shrinker::Step(const std::shared_ptr<Request>& request) {
-  const health::Membership& membership = request->health->membership;
+  const Membership& membership = request->health->membership;
   State& entry = states_.at(membership.id);
   if (entry.request != request) return;
   const Clock::time_point now = Clock::now();
@@ -54,14 +54,14 @@ void Shrinker::Step(const std::shared_ptr<Request>& request) {
   reactor_.After(kPause, [this, request] { Step(request); });
 
   if (!request->leading) {
-    if (now - entry.led_at < kLeaderPatience && !connections_.lost(entry.leader)) {
-      request->unled_since = now;
+    if (now - entry.led_at < kLeaderTimeout && !connections_.lost(entry.leader)) {
+      request->no_leader_since = now;
       return;
     }
     const ptrdiff_t before = std::ranges::count_if(membership.job_ranks, [&](uint32_t rank) {
       return rank < peer_table_.rank && !connections_.lost(rank);
     });
-    request->leading = now - request->unled_since >= kStagger * std::min(before, kMostStaggers);
+    request->leading = now - request->no_leader_since >= kStagger * std::min(before, kMostStaggers);
   }
   if (request->leading && !request->asking) Prepare(request);
 }
@@ -90,21 +90,21 @@ void Shrinker::Poll(const std::shared_ptr<Request>& request, std::span<const uin
 }
 
 void Shrinker::Prepare(const std::shared_ptr<Request>& request) {
-  const health::Membership& membership = request->health->membership;
+  const Membership& membership = request->health->membership;
   wire::Ballot ballot;
   ballot.set_communicator(membership.id);
   const uint64_t round = (states_.at(membership.id).vote.promised() >> 32) + 1;
   ballot.set_number(round << 32 | peer_table_.rank);
-  const bool last_call = Clock::now() >= request->deadline;
+  const bool deadline_passed = Clock::now() >= request->deadline;
   Poll(request, membership.job_ranks, ballot,
-       [this, request, ballot, last_call](const ControlConnections::Replies& promises) {
-         Propose(request, ballot, last_call, promises);
+       [this, request, ballot, deadline_passed](const ControlConnections::Replies& promises) {
+         Propose(request, ballot, deadline_passed, promises);
        });
 }
 
-void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot ballot, bool last_call,
-                       const ControlConnections::Replies& promises) {
-  const health::Membership& membership = request->health->membership;
+void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot ballot,
+                       bool deadline_passed, const ControlConnections::Replies& promises) {
+  const Membership& membership = request->health->membership;
   // A rank that has ended cannot be on another side of a partition, so it needs no outvoting.
   std::vector<uint32_t> electorate;
   std::vector<uint32_t> voters;
@@ -123,7 +123,7 @@ void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot bal
     if (peer_exit == nullptr && vote.shrinking()) {
       voters.push_back(rank);
     } else {
-      if (peer_exit == nullptr && !last_call) return;
+      if (peer_exit == nullptr && !deadline_passed) return;
       missing.push_back(member);
     }
   }
@@ -161,7 +161,7 @@ wire::Vote Shrinker::Vote(uint32_t from, const wire::Ballot& ballot) {
     entry.vote.set_promised(ballot.number());
     if (!ballot.survivors().empty()) *entry.vote.mutable_accepted() = ballot;
   }
-  const health::CommHealth* health = registry_.Find(ballot.communicator());
+  const CommHealth* health = registry_.Find(ballot.communicator());
   entry.vote.set_closed(health != nullptr && health->closed());
   entry.vote.set_shrinking(entry.request != nullptr);
   return entry.vote;
@@ -171,12 +171,12 @@ void Shrinker::Decide(const wire::Ballot& decision) {
   State& entry = states_[decision.communicator()];
   *entry.vote.mutable_decided() = decision;
   if (entry.request == nullptr) return;
-  const health::Membership& old = entry.request->health->membership;
+  const Membership& old = entry.request->health->membership;
   if (!Contains(health::SpanOf(decision.survivors()), peer_table_.rank)) {
     return Finish(old.id, "the other ranks have gone on without this one");
   }
-  health::Membership fresh = {.id = StableHash(absl::StrJoin(decision.survivors(), " "), old.id),
-                              .name = old.name + ".shrunk"};
+  Membership fresh = {.id = StableHash(absl::StrJoin(decision.survivors(), " "), old.id),
+                      .name = old.name + ".shrunk"};
   for (const uint32_t rank : old.job_ranks) {
     if (rank == peer_table_.rank) fresh.rank = fresh.job_ranks.size();
     if (Contains(health::SpanOf(decision.survivors()), rank)) {

@@ -10,7 +10,6 @@
 
 #include <functional>
 #include <map>
-#include <optional>
 
 #include "hcomm/control/heartbeat_ring.h"
 
@@ -18,27 +17,27 @@ namespace hcclx::control {
 
 class Shrinker {
  public:
-  using Done = std::function<void(absl::StatusOr<health::Membership>)>;
+  using Done = std::function<void(absl::StatusOr<Membership>)>;
 
-  Shrinker(transport::Reactor& reactor, const bootstrap::PeerTable& peer_table,
-           ControlConnections& connections, CommRegistry& registry, HeartbeatRing& ring)
+  Shrinker(Reactor& reactor, const PeerTable& peer_table, ControlConnections& connections,
+           CommRegistry& registry, HeartbeatRing& ring)
       : reactor_(reactor),
         peer_table_(peer_table),
         connections_(connections),
         registry_(registry),
         ring_(ring) {}
 
-  void Begin(std::shared_ptr<health::CommHealth> health, Duration timeout, Done done);
+  void Begin(std::shared_ptr<CommHealth> health, Duration timeout, Done done);
   wire::Vote Vote(uint32_t from, const wire::Ballot& ballot);
   void Decide(const wire::Ballot& decision);
 
  private:
   // This rank's call of HcclxCommShrink.
   struct Request {
-    std::shared_ptr<health::CommHealth> health;
+    std::shared_ptr<CommHealth> health;
     Deadline deadline;
     Done done;
-    Clock::time_point unled_since = Clock::now();
+    Clock::time_point no_leader_since = Clock::now();
     bool leading = false;
     bool asking = false;
   };
@@ -51,15 +50,15 @@ class Shrinker {
 
   void Step(const std::shared_ptr<Request>& request);
   void Prepare(const std::shared_ptr<Request>& request);
-  void Propose(const std::shared_ptr<Request>& request, wire::Ballot ballot, bool last_call,
+  void Propose(const std::shared_ptr<Request>& request, wire::Ballot ballot, bool deadline_passed,
                const ControlConnections::Replies& promises);
   void Poll(const std::shared_ptr<Request>& request, std::span<const uint32_t> ranks,
             const wire::Ballot& ballot,
             const std::function<void(const ControlConnections::Replies&)>& next);
   void Finish(uint64_t communicator, const std::string& failure);
 
-  transport::Reactor& reactor_;
-  const bootstrap::PeerTable& peer_table_;
+  Reactor& reactor_;
+  const PeerTable& peer_table_;
   ControlConnections& connections_;
   CommRegistry& registry_;
   HeartbeatRing& ring_;

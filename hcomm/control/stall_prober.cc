@@ -29,9 +29,9 @@ void StallProber::WakeSoon() {
 void StallProber::Wake() {
   bool stalled = false;
   for (const auto& [id, health] : registry_.open()) {
-    std::vector<health::CommHealth::PeerQuery> peer_queries;
+    std::vector<CommHealth::PeerQuery> peer_queries;
     stalled |= health->CollectQueries(peer_queries);
-    for (const health::CommHealth::PeerQuery& peer_query : peer_queries) Run(health, peer_query);
+    for (const CommHealth::PeerQuery& peer_query : peer_queries) Run(health, peer_query);
   }
   if (!stalled || std::exchange(timer_set_, true)) return;
   reactor_.After(kPause, [this] {
@@ -40,8 +40,8 @@ void StallProber::Wake() {
   });
 }
 
-void StallProber::Run(const std::shared_ptr<health::CommHealth>& health,
-                      const health::CommHealth::PeerQuery& peer_query) {
+void StallProber::Run(const std::shared_ptr<CommHealth>& health,
+                      const CommHealth::PeerQuery& peer_query) {
   const std::vector<uint32_t>& job_ranks = health->membership.job_ranks;
   if (peer_query.mismatch_report) return ReportMismatch(*peer_query.mismatch_report);
   connections_.Ask({&job_ranks[peer_query.peer], 1}, peer_query.query, kReplyWithin,
@@ -60,11 +60,11 @@ void StallProber::ReportMismatch(const wire::MismatchReport& mismatch_report) {
   if (coordinator != mismatch_report.job_ranks().end()) connections_.Send(*coordinator, message);
 }
 
-void StallProber::CompareLastCalls(const std::shared_ptr<health::CommHealth>& health,
+void StallProber::CompareLastCalls(const std::shared_ptr<CommHealth>& health,
                                    const std::function<void()>& done) {
   const std::optional<wire::Query> query = health->ComparisonDue();
   if (!query) return done();
-  const health::Membership& membership = health->membership;
+  const Membership& membership = health->membership;
   const size_t size = membership.job_ranks.size();
   std::vector neighbours = {membership.job_ranks[(membership.rank + 1) % size]};
   if (size > 2) neighbours.push_back(membership.job_ranks[(membership.rank + size - 1) % size]);
@@ -78,14 +78,14 @@ void StallProber::CompareLastCalls(const std::shared_ptr<health::CommHealth>& he
             reports.push_back(report);
           }
         }
-        // The goodbye of a neighbour that has just left may still be on its way round the ring.
-        const bool awaits_goodbye = std::ranges::any_of(neighbours, [&](uint32_t rank) {
+        // The exit report of a neighbour that has just left may still be on its way round the ring.
+        const bool awaits_exit_report = std::ranges::any_of(neighbours, [&](uint32_t rank) {
           return connections_.lost(rank) &&
                  connections_.ExitOf(rank)->kind() == wire::PeerExit::ENDED;
         });
-        reactor_.After(awaits_goodbye ? kPause : Duration(), [this, health, done, reports] {
+        reactor_.After(awaits_exit_report ? kPause : Duration(), [this, health, done, reports] {
           ring_.ReplayFailures(*health);
-          const health::CommHealth::Difference difference = health->CompareCalls(reports);
+          const CommHealth::Difference difference = health->CompareCalls(reports);
           if (!difference.failure) return done();
           if (difference.mismatch_report) ReportMismatch(*difference.mismatch_report);
           AwaitFailure(
@@ -96,7 +96,7 @@ void StallProber::CompareLastCalls(const std::shared_ptr<health::CommHealth>& he
       });
 }
 
-void StallProber::AwaitFailure(const std::shared_ptr<health::CommHealth>& health,
+void StallProber::AwaitFailure(const std::shared_ptr<CommHealth>& health,
                                const wire::CommFailure& fallback, Deadline deadline,
                                const std::function<void()>& done) {
   if (!ring_.has_failed(health->membership.id) && Clock::now() < deadline) {
@@ -112,7 +112,7 @@ void StallProber::Drain(uint64_t communicator, uint32_t peer) {
 }
 
 void StallProber::KeepDraining(uint64_t communicator, uint32_t peer, Clock::time_point moved_at) {
-  health::CommHealth* health = registry_.Find(communicator);
+  CommHealth* health = registry_.Find(communicator);
   const bool moved = health != nullptr && health->Drain(peer);
   if (moved) moved_at = Clock::now();
   if (Clock::now() - moved_at > kDrainWhileQuietFor) {

@@ -11,8 +11,8 @@ namespace hcclx::control {
 
 class StallProber {
  public:
-  StallProber(transport::Reactor& reactor, const bootstrap::PeerTable& peer_table,
-              ControlConnections& connections, CommRegistry& registry, HeartbeatRing& ring)
+  StallProber(Reactor& reactor, const PeerTable& peer_table, ControlConnections& connections,
+              CommRegistry& registry, HeartbeatRing& ring)
       : reactor_(reactor),
         peer_table_(peer_table),
         connections_(connections),
@@ -23,12 +23,12 @@ class StallProber {
   // Any thread may call this one.
   void WakeSoon();
 
-  // Reports all go to the lowest rank, so that one comparison is taken and not one per rank.
+  // Reports all go to the lowest rank, so that one comparison is made and not one per rank.
   void OnMessage(const wire::MismatchReport& mismatch_report);
 
   // Compares a communicator's latest calls with those of the ranks on either side, if that is due.
   // Of two neighbours, the later to ask sees what both have called.
-  void CompareLastCalls(const std::shared_ptr<health::CommHealth>& health,
+  void CompareLastCalls(const std::shared_ptr<CommHealth>& health,
                         const std::function<void()>& done);
 
   // Sets a peer's messages aside for as long as they keep coming.
@@ -37,18 +37,16 @@ class StallProber {
  private:
   void Wake();
   void ReportMismatch(const wire::MismatchReport& mismatch_report);
-  void AwaitFailure(const std::shared_ptr<health::CommHealth>& health,
-                    const wire::CommFailure& fallback, Deadline deadline,
-                    const std::function<void()>& done);
+  void AwaitFailure(const std::shared_ptr<CommHealth>& health, const wire::CommFailure& fallback,
+                    Deadline deadline, const std::function<void()>& done);
   void KeepDraining(uint64_t communicator, uint32_t peer, Clock::time_point moved_at);
-  void Run(const std::shared_ptr<health::CommHealth>& health,
-           const health::CommHealth::PeerQuery& peer_query);
+  void Run(const std::shared_ptr<CommHealth>& health, const CommHealth::PeerQuery& peer_query);
   void CompareAllRanks(const wire::MismatchReport& mismatch_report, Deadline deadline);
   void FinishComparison(const wire::MismatchReport& mismatch_report, Deadline deadline,
                         const ControlConnections::Replies& replies);
 
-  transport::Reactor& reactor_;
-  const bootstrap::PeerTable& peer_table_;
+  Reactor& reactor_;
+  const PeerTable& peer_table_;
   ControlConnections& connections_;
   CommRegistry& registry_;
   HeartbeatRing& ring_;

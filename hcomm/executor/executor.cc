@@ -2,7 +2,7 @@
 
 namespace hcclx::executor {
 
-bool Executor::MakeRoom() {
+bool Executor::AllocateScratch() {
   const Plan& plan = *bound_->plan;
   if (sources_.size() < plan.most_operands) {
     messages_.resize(plan.most_operands);
@@ -30,7 +30,7 @@ bool Executor::MakeRoom() {
       *source++ = bound.input.base;
       continue;
     }
-    const transport::Message* message = Await(operand, bytes);
+    const Message* message = PeekMatching(operand, bytes);
     if (message == nullptr || message->zero_copy) return false;
     *source++ = message->data;
   }
@@ -62,7 +62,7 @@ bool Executor::MakeRoom() {
   if (bound_->longest_chunk >= kSmallestSenderCopy) {
     for (const BoundOperand& peer : plan.peers) peer.link->Progress();
   } else {
-    for (transport::Link* link : plan.polled_links) link->Progress();
+    for (Link* link : plan.polled_links) link->Progress();
   }
   return action_ == first ? device::Progress::kBlocked : device::Progress::kAdvanced;
 }
@@ -75,13 +75,13 @@ bool Executor::MakeRoom() {
     if (!peer.link->Open() && (late == nullptr || !peer.link->failure().ok())) late = &peer;
   }
   plan.open = late == nullptr;
-  return plan.open || Stop(Kind::kConnecting, *late);
+  return plan.open || BlockOn(Kind::kConnecting, *late);
 }
 
 bool Executor::FlushLinks() {
   for (const BoundOperand& peer : bound_->plan->peers) {
-    for (const uint64_t mark = peer.link->SendPosition(); !peer.link->Flush(mark);) {
-      if (!io_.Spin()) return Stop(Kind::kSending, peer);
+    for (const uint64_t position = peer.link->SendPosition(); !peer.link->Flush(position);) {
+      if (!io_.Spin()) return BlockOn(Kind::kSending, peer);
     }
   }
   return true;
@@ -95,11 +95,11 @@ void Executor::Abandon() {
 }
 
 std::byte* Executor::AddressOf(const BoundOperand& operand) {
-  if (operand.space == schedule::Space::kScratch) {
+  if (operand.space == Space::kScratch) {
     return scratch_.data() +
            operand.index * std::min(bound_->plan->tile_bytes, bound_->longest_chunk);
   }
-  const Layout& layout = operand.space == schedule::Space::kInput ? bound_->input : bound_->output;
+  const Layout& layout = operand.space == Space::kInput ? bound_->input : bound_->output;
   return layout.base + layout.Of(operand.index).offset + tile_offset_;
 }
 
@@ -116,20 +116,19 @@ bool Executor::Perform(const Action& action) {
   switch (action.kind) {
     case Plan::Kind::kSend: {
       const SendContext context = {
-          .stable = source.space != schedule::Space::kScratch &&
+          .stable = source.space != Space::kScratch &&
                     (bound.plan->zero_copy_in_place || !bound.in_place),
           .receives = bound.plan->receives,
           .only_moves = bound.kernel == nullptr,
           .stores = bound.stores,
-          .reply =
-              action.invites_reply ? AddressOf({schedule::Space::kOutput, action.chunk}) : nullptr,
+          .reply = action.invites_reply ? AddressOf({Space::kOutput, action.chunk}) : nullptr,
           .output = {bound.output.base, bound.output.total_bytes}};
       return io_.SendTile(*destination.link, destination.index, signature_,
                           {AddressOf(source), bytes}, context) == Kind::kNone;
     }
     case Plan::Kind::kReceive: {
       const std::span into(AddressOf(destination), bytes);
-      const transport::Message* message = io_.Peek(*source.link, source.index, signature_, into);
+      const Message* message = io_.Peek(*source.link, source.index, signature_, into);
       return message != nullptr && io_.ReceiveTile(*source.link, source.index, *message, signature_,
                                                    into, StorePolicyOf(action)) == Kind::kNone;
     }
@@ -142,8 +141,8 @@ bool Executor::Perform(const Action& action) {
   return Reduce(action, bytes);
 }
 
-const transport::Message* Executor::Await(const BoundOperand& peer, size_t bytes) {
-  const transport::Message* message = io_.Peek(*peer.link, peer.index, signature_, {});
+const Message* Executor::PeekMatching(const BoundOperand& peer, size_t bytes) {
+  const Message* message = io_.Peek(*peer.link, peer.index, signature_, {});
   const bool matches = message != nullptr && io_.Compare(*peer.link, peer.index, *message,
                                                          signature_, bytes) == Kind::kNone;
   return matches ? message : nullptr;
@@ -154,7 +153,7 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   for (size_t index = sources_ready_; index < sources.size(); ++index) {
     if (sources[index].link == nullptr) {
       sources_[index] = AddressOf(sources[index]);
-    } else if ((messages_[index] = Await(sources[index], bytes))) {
+    } else if ((messages_[index] = PeekMatching(sources[index], bytes))) {
       sources_[index] = messages_[index]->data;
     } else {
       sources_ready_ = index;
@@ -175,13 +174,13 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   bool done = true;
   for (size_t index = 0; index < sources.size(); ++index) {
     if (zero_copy(index) && !sources[index].link->BeginPeerAccess())
-      done = Stop(Kind::kRevoked, sources[index]);
+      done = BlockOn(Kind::kRevoked, sources[index]);
   }
   done = done && RunKernel(action, bytes);
   // Nothing computed from revoked memory is ever passed on.
   for (size_t index = 0; index < sources.size(); ++index) {
     if (zero_copy(index) && !sources[index].link->EndPeerAccess())
-      done = Stop(Kind::kRevoked, sources[index]);
+      done = BlockOn(Kind::kRevoked, sources[index]);
   }
   if (!done) return false;
   for (size_t index = 0; index < sources.size(); ++index) {
@@ -191,7 +190,7 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   }
   if (!action.sends) return true;
   for (size_t index = 0; index < action.destinations.size(); ++index) {
-    if (transport::Link* link = action.destinations[index].link)
+    if (Link* link = action.destinations[index].link)
       link->Commit(signature_, bytes, replied_[index] != 0);
   }
   return true;
@@ -208,7 +207,7 @@ bool Executor::ReserveDestinations(const Action& action, size_t bytes) {
                            ? nullptr
                            : messages_[destination.reply_source]->reply;
     std::byte* slot = destination.link->Reserve(reply == nullptr ? bytes : 0);
-    if (slot == nullptr) return Stop(Kind::kSending, destination);
+    if (slot == nullptr) return BlockOn(Kind::kSending, destination);
     replied_[index] = reply != nullptr;
     destinations_[index] = reply == nullptr ? slot : reply;
   }

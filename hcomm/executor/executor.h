@@ -40,7 +40,7 @@ struct BoundCall {
   Layout output;
   uint64_t longest_chunk = 0;
   device::ReduceKernel kernel = nullptr;
-  transport::Signature signature;
+  Signature signature;
   uint8_t element_shift = 0;  // log2 of the element size.
   bool in_place = false;
   bool count_per_pair = false;  // A message's signature carries its own chunk's count.
@@ -50,7 +50,7 @@ struct BoundCall {
 class Executor {
  public:
   explicit Executor(device::Device& device)
-      : io_(device), small_bytes_(device.traits.zero_copy_bytes) {}
+      : io_(device), zero_copy_bytes_(device.traits.zero_copy_bytes) {}
 
   TileIo& io() { return io_; }
 
@@ -62,9 +62,9 @@ class Executor {
     signature_ = bound.signature;
     io_.StartCall(!bound.plan->polled_links.empty());
     if (!bound.plan->open || bound.plan->scratch_slots > 0) [[unlikely]] {
-      return MakeRoom();
+      return AllocateScratch();
     }
-    try_small_allreduce_ = bound.plan->is_small_allreduce && bound.longest_chunk < small_bytes_;
+    try_small_allreduce_ = bound.plan->is_small_allreduce && bound.longest_chunk < zero_copy_bytes_;
     return true;
   }
 
@@ -83,7 +83,7 @@ class Executor {
   using Action = Plan::Action;
   using Kind = WaitReason::Kind;
 
-  bool MakeRoom();
+  bool AllocateScratch();
   bool OpenLinks();
   bool RunSmallAllReduce();
   device::Progress RunTile();
@@ -91,7 +91,7 @@ class Executor {
   bool Reduce(const Action& action, size_t bytes);
   bool RunKernel(const Action& action, size_t bytes);
   bool ReserveDestinations(const Action& action, size_t bytes);
-  const transport::Message* Await(const BoundOperand& peer, size_t bytes);
+  const Message* PeekMatching(const BoundOperand& peer, size_t bytes);
   bool FlushLinks();
   std::byte* AddressOf(const BoundOperand& operand);
   StorePolicy StorePolicyOf(const Action& action) const {
@@ -100,20 +100,20 @@ class Executor {
                         (bound_->in_place && bound_->kernel != nullptr);
     return cached ? StorePolicy::kCached : bound_->stores;
   }
-  bool Stop(Kind kind, const BoundOperand& peer) {
-    return io_.Stop(kind, peer.link, peer.index) == Kind::kNone;
+  bool BlockOn(Kind kind, const BoundOperand& peer) {
+    return io_.BlockOn(kind, peer.link, peer.index) == Kind::kNone;
   }
 
   TileIo io_;
-  const uint64_t small_bytes_;
+  const uint64_t zero_copy_bytes_;
   const BoundCall* bound_ = nullptr;
   const Action* action_ = nullptr;
   uint64_t tile_offset_ = 0;
   size_t sources_ready_ = 0;
   bool try_small_allreduce_ = false;
-  transport::Signature signature_;
+  Signature signature_;
 
-  std::vector<const transport::Message*> messages_;
+  std::vector<const Message*> messages_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> destinations_;
   std::vector<uint8_t> replied_;

@@ -8,8 +8,8 @@ namespace {
 
 Plan::Kind KindOf(const schedule::Step& step) {
   if (step.sources.size() > 1) return Plan::Kind::kReduce;
-  if (step.destinations[0].space == schedule::Space::kPeer) return Plan::Kind::kSend;
-  return step.sources[0].space == schedule::Space::kPeer ? Plan::Kind::kReceive : Plan::Kind::kCopy;
+  if (step.destinations[0].space == Space::kPeer) return Plan::Kind::kSend;
+  return step.sources[0].space == Space::kPeer ? Plan::Kind::kReceive : Plan::Kind::kCopy;
 }
 
 bool IsSmallAllReduce(const schedule::Schedule& schedule) {
@@ -19,7 +19,7 @@ bool IsSmallAllReduce(const schedule::Schedule& schedule) {
     return KindOf(step) == Plan::Kind::kSend && step.sources[0] == schedule::Input(0);
   };
   const auto input_or_peer = [](schedule::Operand from) {
-    return from == schedule::Input(0) || from.space == schedule::Space::kPeer;
+    return from == schedule::Input(0) || from.space == Space::kPeer;
   };
   return std::all_of(schedule.steps.begin(), schedule.steps.end() - 1, sends_input) &&
          KindOf(last) == Plan::Kind::kReduce && std::ranges::all_of(last.sources, input_or_peer) &&
@@ -37,13 +37,13 @@ Plan::Plan(const schedule::Schedule& schedule,
       zero_copy_in_place(schedule.zero_copy_in_place) {
   std::map<uint32_t, transport::Link*> links;
   const auto bind = [&](const std::vector<schedule::Operand>& operands) {
-    std::vector<BoundOperand> places;
+    std::vector<BoundOperand> bound;
     for (const auto [space, index] : operands) {
-      places.push_back({space, index, nullptr});
-      if (space == schedule::Space::kPeer) places.back().link = links[index] = link_to(index);
+      bound.push_back({space, index, nullptr});
+      if (space == Space::kPeer) bound.back().link = links[index] = link_to(index);
     }
-    most_operands = std::max(most_operands, places.size());
-    return places;
+    most_operands = std::max(most_operands, bound.size());
+    return bound;
   };
 
   std::vector<bool> output_read_later(chunks);
@@ -53,12 +53,11 @@ Plan::Plan(const schedule::Schedule& schedule,
     actions[index] = {
         .kind = KindOf(step),
         .invites_reply = step.invites_reply,
-        .reads_input = std::ranges::count(step.sources, schedule::Space::kInput,
-                                          &schedule::Operand::space) > 0,
-        .last_use = first.space == schedule::Space::kPeer ||
-                    (first.space == schedule::Space::kOutput && !output_read_later[first.index]),
-        .sends = std::ranges::count(step.destinations, schedule::Space::kPeer,
-                                    &schedule::Operand::space) > 0,
+        .reads_input =
+            std::ranges::count(step.sources, Space::kInput, &schedule::Operand::space) > 0,
+        .last_use = first.space == Space::kPeer ||
+                    (first.space == Space::kOutput && !output_read_later[first.index]),
+        .sends = std::ranges::count(step.destinations, Space::kPeer, &schedule::Operand::space) > 0,
         .chunk = step.chunk,
         .sources = bind(step.sources),
         .destinations = bind(step.destinations)};
@@ -70,12 +69,12 @@ Plan::Plan(const schedule::Schedule& schedule,
       }
     }
     for (const schedule::Operand source : step.sources) {
-      receives = receives || source.space == schedule::Space::kPeer;
-      if (source.space == schedule::Space::kOutput) output_read_later[source.index] = true;
+      receives = receives || source.space == Space::kPeer;
+      if (source.space == Space::kOutput) output_read_later[source.index] = true;
     }
   }
   for (const auto& [peer, link] : links) {
-    peers.push_back({schedule::Space::kPeer, peer, link});
+    peers.push_back({Space::kPeer, peer, link});
     if (link->needs_polling()) polled_links.push_back(link);
   }
   is_small_allreduce = polled_links.empty() && IsSmallAllReduce(schedule);

@@ -10,11 +10,13 @@
 
 namespace hcclx::executor {
 
+using schedule::Space;
+
 struct Plan {
   static constexpr uint32_t kNoReply = ~uint32_t{0};
 
   struct BoundOperand {
-    schedule::Space space;
+    Space space;
     uint32_t index;
     transport::Link* link;  // Set for a peer.
     // For a destination that is also a source: which one.
@@ -40,8 +42,7 @@ struct Plan {
 
   std::vector<Action> actions;
   std::vector<BoundOperand> peers;
-  std::vector<transport::Link*>
-      polled_links;  // The links that must be nudged while the rank waits.
+  std::vector<transport::Link*> polled_links;  // While the rank waits.
   uint32_t chunks;
   uint32_t scratch_slots;
   size_t most_operands = 0;

@@ -9,6 +9,10 @@
 
 namespace hcclx::executor {
 
+using transport::Link;
+using transport::Message;
+using transport::Signature;
+
 // A sender copies for its receiver only from this size: less takes no longer than arranging it.
 inline constexpr size_t kSmallestSenderCopy = 64 << 10;
 
@@ -43,7 +47,7 @@ class TileIo {
     return true;
   }
 
-  Kind Stop(Kind kind, const transport::Link* link, uint32_t peer) {
+  Kind BlockOn(Kind kind, const Link* link, uint32_t peer) {
     reason_.link = link;
     reason_.peer = peer;
     return reason_.kind = kind;
@@ -64,7 +68,7 @@ class TileIo {
     return Kind::kNone;
   }
 
-  Kind SendTile(transport::Link& link, uint32_t peer, const transport::Signature& signature,
+  Kind SendTile(Link& link, uint32_t peer, const Signature& signature,
                 std::span<const std::byte> tile, const SendContext& context) {
     const bool direct = ZeroCopyPays(tile.size(), context);
     // A sender that may lack a core does not copy.
@@ -75,36 +79,36 @@ class TileIo {
     const transport::ZeroCopy zero_copy = {
         direct && context.stable, copies ? helper : transport::Copier::kReceiver, context.stores,
         direct ? context.reply : nullptr, context.output};
-    return link.Send(signature, tile, zero_copy) ? Kind::kNone : Stop(Kind::kSending, &link, peer);
+    return link.Send(signature, tile, zero_copy) ? Kind::kNone
+                                                 : BlockOn(Kind::kSending, &link, peer);
   }
 
   // The link's oldest message, or null.
-  const transport::Message* Peek(transport::Link& link, uint32_t peer,
-                                 const transport::Signature& expected, std::span<std::byte> into) {
-    const transport::Message* message = nullptr;
+  const Message* Peek(Link& link, uint32_t peer, const Signature& expected,
+                      std::span<std::byte> into) {
+    const Message* message = nullptr;
     while ((message = link.Peek(expected, into)) == nullptr && Spin()) {
     }
-    if (message == nullptr) Stop(Kind::kReceiving, &link, peer);
+    if (message == nullptr) BlockOn(Kind::kReceiving, &link, peer);
     return message;
   }
 
-  Kind Compare(const transport::Link& link, uint32_t peer, const transport::Message& message,
-               const transport::Signature& expected, size_t bytes) {
+  Kind Compare(const Link& link, uint32_t peer, const Message& message, const Signature& expected,
+               size_t bytes) {
     if (message.signature == expected && message.bytes == bytes) [[likely]]
       return Kind::kNone;
     reason_.ours = expected;
     reason_.theirs = message.signature;
-    return Stop(Kind::kMismatch, &link, peer);
+    return BlockOn(Kind::kMismatch, &link, peer);
   }
 
   // Compares the message that Peek gave, copies it to `into`, and releases it.
-  Kind ReceiveTile(transport::Link& link, uint32_t peer, const transport::Message& message,
-                   const transport::Signature& expected, std::span<std::byte> into,
-                   StorePolicy stores) {
+  Kind ReceiveTile(Link& link, uint32_t peer, const Message& message, const Signature& expected,
+                   std::span<std::byte> into, StorePolicy stores) {
     if (Compare(link, peer, message, expected, into.size()) != Kind::kNone) return Kind::kMismatch;
-    if (message.zero_copy && !link.BeginPeerAccess()) return Stop(Kind::kRevoked, &link, peer);
+    if (message.zero_copy && !link.BeginPeerAccess()) return BlockOn(Kind::kRevoked, &link, peer);
     const Kind copied = Copy(into.data(), message.data, into.size(), stores);
-    if (message.zero_copy && !link.EndPeerAccess()) return Stop(Kind::kRevoked, &link, peer);
+    if (message.zero_copy && !link.EndPeerAccess()) return BlockOn(Kind::kRevoked, &link, peer);
     // A sender whose message is released takes it for delivered.
     if (copied == Kind::kNone) link.Release(/*replied=*/false);
     return copied;
@@ -128,7 +132,7 @@ class TileIo {
 // Returns once the peer can no longer write to this rank's memory. An access lasts for one tile, so
 // a peer that is still in one at `detach_at` is probably stopped.
 inline constexpr Duration kDetachAfter = std::chrono::milliseconds(100);
-inline void RevokeAndWait(transport::Link& link, Deadline detach_at) {
+inline void RevokeAndWait(Link& link, Deadline detach_at) {
   for (Backoff backoff; !link.RevokePeerAccess(); backoff.Pause()) {
     if (Clock::now() >= detach_at && link.DetachPeer()) return;
   }

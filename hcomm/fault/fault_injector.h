@@ -25,7 +25,7 @@ class FaultInjector {
  private:
   struct ArmedFault {
     Fault fault;
-    // A fault strikes once, in the first communicator to get that far.
+    // A fault is injected once, in the first communicator to get that far.
     std::optional<uint64_t> communicator;
   };
   struct Arrival {

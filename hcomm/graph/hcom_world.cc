@@ -86,9 +86,8 @@ absl::Status HcomWorld::Join(const World& world, const std::string& name, NamedG
   config::CommConfig config = parent->config();
   config.name = name.substr(0, COMM_NAME_MAX_LENGTH - 1);
   // Members arrive at the same id with no exchange.
-  HCCLX_ASSIGN_OR_RETURN(
-      group.comm, comm::CreateSubComm(*parent, group.ranks, StableHash(name), std::move(config)));
-  return absl::OkStatus();
+  return Assign(group.comm,
+                comm::CreateSubComm(*parent, group.ranks, StableHash(name), std::move(config)));
 }
 
 absl::Status HcomWorld::DestroyComms(HcclComm world, const Groups& groups) {

@@ -67,7 +67,7 @@ std::string Describe(std::span<const CallVariant> variants, const RankNamer& nam
 }  // namespace
 
 bool CallMismatch::between_two() const {
-  if (ours.is_message()) return true;
+  if (ours.is_p2p()) return true;
   return ours.operation() == Operation::kAllToAllV && Differences(ours, theirs) == "count" &&
          ours.signature.digest == theirs.signature.digest;
 }
@@ -75,7 +75,7 @@ bool CallMismatch::between_two() const {
 std::optional<CallMismatch> FindMismatch(std::span<const Call> ours, const wire::Report& theirs) {
   for (const wire::CallRecord& entry : theirs.calls()) {
     const Call call = ToCall(entry);
-    if (call.is_message()) continue;
+    if (call.is_p2p()) continue;
     for (const Call& own : ours) {
       if (own.signature.sequence == entry.sequence() && own.signature != call.signature) {
         return CallMismatch{own, call};
@@ -87,7 +87,7 @@ std::optional<CallMismatch> FindMismatch(std::span<const Call> ours, const wire:
 
 std::string Describe(const CallMismatch& mismatch, const RankNamer& namer, uint32_t rank,
                      uint32_t peer) {
-  if (mismatch.between_two() && !mismatch.ours.is_message()) {
+  if (mismatch.between_two() && !mismatch.ours.is_p2p()) {
     return absl::StrCat("two ranks disagree on a count of ", Describe(mismatch.ours), ": ",
                         namer.Name(peer), " sent ", uint64_t{mismatch.theirs.signature.count},
                         " elements, but ", namer.Name(rank), " expected ",
@@ -98,7 +98,7 @@ std::string Describe(const CallMismatch& mismatch, const RankNamer& namer, uint3
 }
 
 void CallComparison::Add(uint32_t rank, const Call& call) {
-  if (call.is_message()) return;
+  if (call.is_p2p()) return;
   Call& kept = calls_[call.signature.sequence][rank] = call;
   if (call.operation() == Operation::kAllToAllV) kept.signature.count = 0;
 }

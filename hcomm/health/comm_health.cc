@@ -17,7 +17,7 @@ CommHealth::CommHealth(Service service, Membership members, Duration timeout)
 
 bool CommHealth::MayFinish(const Call& call) const {
   if (closed_) return false;
-  return !state_.failure || (!failed_here_ && !call.is_message() &&
+  return !state_.failure || (!failed_here_ && !call.is_p2p() &&
                              call.signature.sequence < state_.failure->from_sequence());
 }
 

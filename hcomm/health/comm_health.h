@@ -53,9 +53,10 @@ class CommHealth {
   RankNamer namer() const { return state_.namer; }
   int32_t device() const { return service_.peer_table.self().device; }
 
-  // Failure state (comm_health.cc).
+  // Failure state (comm_health.cc). A failure is first known (error), and then ends a call of this
+  // rank (failed_here). Only then are new calls refused.
 
-  // True once a call of this rank has failed or it has aborted. New calls are then refused.
+  // True once a call of this rank has failed or it has aborted.
   bool failed_here() const { return failed_here_.load(std::memory_order_relaxed); }
   // While false, no call needs to ask MayRun.
   bool needs_check() const { return needs_check_.load(std::memory_order_relaxed); }
@@ -89,8 +90,8 @@ class CommHealth {
   Stall* OpenStall(const Call& call, const WaitReason& reason, Clock::time_point since);
   void CloseStall(const Stall& stall);
   void SetQueuedBehind(Stall& stall, std::vector<QueuedCall> calls);
-  // The call was blocked at `now`. An error is the diagnosis, with which it must end.
-  absl::Status CheckStall(Stall& stall, const WaitReason& reason, Clock::time_point now);
+  // An error is the diagnosis, with which it must end.
+  absl::Status CheckStall(Stall& stall, const WaitReason& reason, Clock::time_point blocked_at);
   // False if there are no stalls.
   bool CollectQueries(std::vector<PeerQuery>& queries);
   // `reply` is null if the peer gave none. True if it revealed a mismatch.
@@ -105,7 +106,8 @@ class CommHealth {
   // Call every few seconds. True if a call has begun or ended since the last sample.
   bool Sample();
   void CountWait(Duration time, bool begins);
-  // A collective that needs every rank compares all calls before it. True if the latest is another.
+  // A collective that needs every rank compares all calls before it. True if none has checked the
+  // last.
   bool EndsUncompared() const;
   // What to ask the ranks on either side, if that is due. Each call is due once, and all at the
   // end.

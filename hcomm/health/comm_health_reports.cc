@@ -9,7 +9,7 @@ namespace hcclx::health {
 std::vector<Call> CommHealth::Calls() const {
   std::vector<Call> calls = history.Read();
   for (const Stall& stall : stalls_) {
-    if (stall.call.is_message()) continue;
+    if (stall.call.is_p2p()) continue;
     if (std::ranges::find(calls, stall.call.signature, &Call::signature) == calls.end()) {
       calls.insert(calls.begin(), stall.call);
     }
@@ -56,13 +56,13 @@ wire::Report CommHealth::Report(const wire::Query& query) const {
   std::vector<Call> calls = Calls();
   if (!calls.empty()) *report.mutable_last() = ToRecord(calls.back());
   const auto current = std::ranges::find_if(calls, [&](const Call& call) {
-    return !call.is_message() && !call.skipped() &&
+    return !call.is_p2p() && !call.skipped() &&
            call.signature.sequence > history.completed(call.traffic_class());
   });
   if (current != calls.end() && !failed_here_) *report.mutable_current() = ToRecord(*current);
   if (query.up_to() != 0) {
     std::erase_if(calls, [&](const Call& call) {
-      return call.is_message() || call.signature.sequence > query.up_to();
+      return call.is_p2p() || call.signature.sequence > query.up_to();
     });
   }
   for (const Call& call : std::span(calls).last(std::min<size_t>(calls.size(), query.depth()))) {
@@ -72,7 +72,7 @@ wire::Report CommHealth::Report(const wire::Query& query) const {
   for (const Stall& stall : stalls_) {
     constexpr int kMostWaits = 64;
     // A peer follows only the waits of collectives.
-    if (stall.call.is_message() && !query.everything()) continue;
+    if (stall.call.is_p2p() && !query.everything()) continue;
     if (!stall.queued() && report.waits_size() < kMostWaits) *report.add_waits() = WaitOf(stall);
   }
   for (const LinkEntry& entry : links_) {
@@ -101,9 +101,8 @@ std::optional<wire::Wait> CommHealth::WaitAheadOf(const wire::Query& query, uint
     const Call& own = queued.call;
     return queued.communicator == query.communicator() && queued.rank == rank &&
            own.signature.sequence == theirs.signature.sequence &&
-           (!own.is_message() ||
-            (own.peer == query.from_rank() && own.receives != theirs.receives &&
-             own.signature.root == theirs.signature.root));
+           (!own.is_p2p() || (own.peer == query.from_rank() && own.receives != theirs.receives &&
+                              own.signature.root == theirs.signature.root));
   };
   const std::lock_guard lock(mutex_);
   for (const Stall& stall : stalls_) {
@@ -125,8 +124,8 @@ void CommHealth::CountWait(Duration time, bool begins) {
 
 bool CommHealth::EndsUncompared() const {
   const std::vector<Call> calls = history.Read();
-  const auto last = std::find_if(calls.rbegin(), calls.rend(),
-                                 [](const Call& call) { return !call.is_message(); });
+  const auto last =
+      std::find_if(calls.rbegin(), calls.rend(), [](const Call& call) { return !call.is_p2p(); });
   return last != calls.rend() && !last->needs_everyone();
 }
 

@@ -72,11 +72,11 @@ bool CommHealth::UpdateStall(Stall& stall, const WaitReason& reason, Clock::time
   if (reason.kind == WaitReason::Kind::kMismatch) {
     // A collective's label shows only in its digest, so a comparison has to find the peer's.
     const Call& call = stall.call;
-    const uint32_t their_label = call.is_message() ? reason.theirs.digest : call.label;
+    const uint32_t their_label = call.is_p2p() ? reason.theirs.digest : call.label;
     stall.mismatch = {{reason.ours, reason.peer, call.receives, call.label},
                       {reason.theirs, membership.rank, !call.receives, their_label}};
     // A message has no algorithm: the field tells a request to send from a clear to send.
-    if (call.is_message())
+    if (call.is_p2p())
       stall.mismatch->ours.signature.algorithm = stall.mismatch->theirs.signature.algorithm = 0;
   } else if (exited != nullptr) {
     if (const wire::Report* last = FindReport(exited->peer_exit.reports(), membership.id)) {
@@ -96,14 +96,15 @@ bool CommHealth::UpdateStall(Stall& stall, const WaitReason& reason, Clock::time
   return true;
 }
 
-absl::Status CommHealth::CheckStall(Stall& stall, const WaitReason& reason, Clock::time_point now) {
+absl::Status CommHealth::CheckStall(Stall& stall, const WaitReason& reason,
+                                    Clock::time_point blocked_at) {
   std::unique_lock lock(mutex_);
   bool fails = !MayFinish(stall.call);
-  if (!fails && UpdateStall(stall, reason, now)) service_.probe();
+  if (!fails && UpdateStall(stall, reason, blocked_at)) service_.probe();
   if (state_.failure) {
     const Duration limit =
         state_.FirstFailedPeer() == nullptr ? kFinishWithin : kFinishAfterDeathWithin;
-    fails = fails || reason.final() || now - std::max(state_.failed_at, stall.since) > limit;
+    fails = fails || reason.final() || blocked_at - std::max(state_.failed_at, stall.since) > limit;
   }
   if (fails) {
     lock.unlock();
@@ -114,20 +115,20 @@ absl::Status CommHealth::CheckStall(Stall& stall, const WaitReason& reason, Cloc
   const absl::Status diagnosis =
       Diagnose({stall, state_, membership.rank, exec_timeout, service_.heartbeat_timeout, closing,
                 !std::ranges::all_of(stalls_, &Stall::queued)},
-               now);
+               blocked_at);
   stall.diagnosed = !diagnosis.ok();
   if (stall.diagnosed) {
     wire::CommFailure failure = NewFailure(HcclCodeOf(diagnosis), diagnosis.message());
-    if (!stall.call.is_message()) failure.set_from_sequence(stall.call.signature.sequence);
-    // The call fails only once the service has sent this on, so that the others learn the cause
-    // even if the program reacts by aborting.
+    if (!stall.call.is_p2p()) failure.set_from_sequence(stall.call.signature.sequence);
+    // It comes back through Accept, and the next MayRun fails the call. So the others learn the
+    // cause even if the program reacts by aborting.
     service_.announce(failure);
   } else if (!stall.warned && !stall.queued() && !stall.peer_state.wait.chain().empty() &&
-             now - stall.since > std::min(exec_timeout.load() / 3, kLatestWarning)) {
+             blocked_at - stall.since > std::min(exec_timeout.load() / 3, kLatestWarning)) {
     stall.warned = true;
     const std::string text = absl::StrCat(
         Describe(stall.call), " on communicator ", Quoted(membership.name), " has waited ",
-        InSeconds(now - stall.since), ": ", DescribeStall(stall, namer()));
+        InSeconds(blocked_at - stall.since), ": ", DescribeStall(stall, namer()));
     lock.unlock();
     Log(LogLevel::kAlways, "warning: ", text);
   }
@@ -139,7 +140,7 @@ bool CommHealth::CollectQueries(std::vector<PeerQuery>& queries) {
   const Clock::time_point now = CoarseNow();
   std::map<std::pair<uint32_t, WaitReason::Kind>, int> waits;
   for (Stall& stall : stalls_) {
-    if (stall.call.is_message() &&
+    if (stall.call.is_p2p() &&
         ++waits[{stall.wait_reason.peer, stall.wait_reason.kind}] > kMostQueriesPerPeer)
       continue;
     const bool eager = now - std::max(stall.since, stall.fault_at) < kEagerFor;
@@ -162,7 +163,7 @@ bool CommHealth::CollectQueries(std::vector<PeerQuery>& queries) {
       peer_query.query.set_up_to(stall.call.signature.sequence);
       peer_query.query.set_depth(kComparedCalls);
       *peer_query.query.mutable_call() = ToRecord(stall.call);
-      peer_query.query.set_link_is_full(stall.call.is_message() &&
+      peer_query.query.set_link_is_full(stall.call.is_p2p() &&
                                         stall.wait_reason.kind == WaitReason::Kind::kSending);
     }
   }

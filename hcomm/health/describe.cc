@@ -7,35 +7,35 @@
 namespace hcclx::health {
 
 wire::CallRecord ToRecord(const Call& call) {
-  wire::CallRecord entry;
-  entry.set_sequence(call.signature.sequence);
-  entry.set_count(call.signature.count);
-  entry.set_root(call.signature.root);
-  entry.set_operation(call.signature.operation);
-  entry.set_type(call.signature.type);
-  entry.set_reduction(call.signature.reduction);
-  entry.set_algorithm(call.signature.algorithm);
-  entry.set_peer(call.peer);
-  entry.set_receives(call.receives);
-  entry.set_digest(call.signature.digest);
-  entry.set_label(call.label);
-  if (call.label != 0) entry.set_label_text(LabelText(call.label));
-  return entry;
+  wire::CallRecord record;
+  record.set_sequence(call.signature.sequence);
+  record.set_count(call.signature.count);
+  record.set_root(call.signature.root);
+  record.set_operation(call.signature.operation);
+  record.set_type(call.signature.type);
+  record.set_reduction(call.signature.reduction);
+  record.set_algorithm(call.signature.algorithm);
+  record.set_peer(call.peer);
+  record.set_receives(call.receives);
+  record.set_digest(call.signature.digest);
+  record.set_label(call.label);
+  if (call.label != 0) record.set_label_text(LabelText(call.label));
+  return record;
 }
 
-Call ToCall(const wire::CallRecord& entry) {
-  HashLabel(entry.label_text());  // So that Describe knows the text.
-  return {.signature = {.sequence = entry.sequence(),
-                        .count = entry.count(),
-                        .digest = entry.digest(),
-                        .root = entry.root(),
-                        .operation = static_cast<uint8_t>(entry.operation()),
-                        .type = static_cast<uint8_t>(entry.type()),
-                        .reduction = static_cast<uint8_t>(entry.reduction()),
-                        .algorithm = static_cast<uint8_t>(entry.algorithm())},
-          .peer = entry.peer(),
-          .receives = entry.receives(),
-          .label = entry.label()};
+Call ToCall(const wire::CallRecord& record) {
+  HashLabel(record.label_text());  // So that Describe knows the text.
+  return {.signature = {.sequence = record.sequence(),
+                        .count = record.count(),
+                        .digest = record.digest(),
+                        .root = record.root(),
+                        .operation = static_cast<uint8_t>(record.operation()),
+                        .type = static_cast<uint8_t>(record.type()),
+                        .reduction = static_cast<uint8_t>(record.reduction()),
+                        .algorithm = static_cast<uint8_t>(record.algorithm())},
+          .peer = record.peer(),
+          .receives = record.receives(),
+          .label = record.label()};
 }
 
 std::string RankNamer::Name(uint32_t rank) const {

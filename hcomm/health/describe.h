@@ -12,7 +12,7 @@
 namespace hcclx::health {
 
 wire::CallRecord ToRecord(const Call& call);
-Call ToCall(const wire::CallRecord& entry);
+Call ToCall(const wire::CallRecord& record);
 
 inline std::span<const uint32_t> SpanOf(const google::protobuf::RepeatedField<uint32_t>& ranks) {
   return {ranks.data(), static_cast<size_t>(ranks.size())};

@@ -43,7 +43,7 @@ absl::Status Diagnose(const StallSnapshot& snapshot, Clock::time_point now) {
     Duration grace = stall.link_is_socket && !broken ? kExitGraceOnNetwork : kExitGrace;
     // An unmatched receive is about to be dropped, which fails nothing else.
     if (snapshot.closing && stall.call.receives && state.FirstFailedPeer() == nullptr)
-      grace = 2 * kDrainPatience;
+      grace = 2 * kDrainTimeout;
     if (now - std::max(exited->at, stall.since) < grace) return absl::OkStatus();
     return Error(HCCL_E_REMOTE, state.Explain(*exited));
   }
@@ -61,7 +61,7 @@ absl::Status Diagnose(const StallSnapshot& snapshot, Clock::time_point now) {
   }
 
   // The peer has sent bytes that do not arrive.
-  if (stall.peer_state.stuck && !stall.call.is_message() &&
+  if (stall.peer_state.stuck && !stall.call.is_p2p() &&
       now - stall.stuck_at > snapshot.heartbeat_timeout) {
     return Error(HCCL_E_NETWORK, DescribeStall(stall, namer), ", for ",
                  InSeconds(snapshot.heartbeat_timeout), " (HCCLX_HEARTBEAT_TIMEOUT)");

@@ -8,7 +8,7 @@ namespace hcclx::health {
 
 // When nothing has moved for this long, destroying drops unmatched receives, and resuming all
 // calls.
-inline constexpr Duration kDrainPatience = std::chrono::seconds(2);
+inline constexpr Duration kDrainTimeout = std::chrono::seconds(2);
 // A call that waits for no peer outlasts the timeout by this much, so that a better diagnosis wins.
 inline constexpr Duration kLastToTimeOut = std::chrono::seconds(2);
 

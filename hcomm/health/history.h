@@ -45,16 +45,16 @@ class History {
       entry[word].store(words[word], std::memory_order_release);
     }
     added_.store(added + 1, std::memory_order_release);
-    if (!call.is_message()) {
+    if (!call.is_p2p()) {
       sequence_.store(call.signature.sequence, std::memory_order_release);
     }
   }
 
   void Complete(const Call& call) {
-    std::atomic<uint64_t>& mark = completed_[static_cast<size_t>(call.traffic_class())];
+    std::atomic<uint64_t>& counter = completed_[static_cast<size_t>(call.traffic_class())];
     // Racing messages may lose a count, which only has to change.
-    mark.store(
-        call.is_message() ? mark.load(std::memory_order_relaxed) + 1 : call.signature.sequence,
+    counter.store(
+        call.is_p2p() ? counter.load(std::memory_order_relaxed) + 1 : call.signature.sequence,
         std::memory_order_relaxed);
   }
 
@@ -67,7 +67,7 @@ class History {
   // These change whenever a call ends, and whenever one is added.
   uint64_t endings() const {
     return completed(TrafficClass::kCollective) + completed(TrafficClass::kBarrier) +
-           completed(TrafficClass::kMessage);
+           completed(TrafficClass::kP2p);
   }
   uint64_t added() const { return added_.load(std::memory_order_acquire); }
 

@@ -25,8 +25,9 @@ class StallTimer {
     }
   }
 
-  // Call after each poll that made none; nearly free while the wait is short. An error is the
-  // diagnosis, with which the call must end. Even for a final reason it takes some calls to find.
+  // Call after each poll that made no progress; nearly free while the wait is short. An error is
+  // the diagnosis, with which the call must end. Even for a final reason it takes some calls to
+  // find.
   absl::Status Blocked(CommHealth& health, const Call& call, const WaitReason& reason,
                        const device::Stream* stream) {
     if (++polls_ < kFreePolls && reason.kind != WaitReason::Kind::kDeviceFailed)

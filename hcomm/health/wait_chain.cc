@@ -9,7 +9,7 @@ namespace hcclx::health {
 namespace {
 
 constexpr char kCycle[] =
-    "the waits close into a circle; make these calls in the same order on every rank";
+    "the waits close into a cycle; make these calls in the same order on every rank";
 
 Stall::PeerState ChainEndingIn(const Stall& stall, const std::string& text) {
   Stall::PeerState peer_state;
@@ -79,7 +79,7 @@ Stall::PeerState InterpretReply(const LocalView& here, const wire::Reply* reply)
   const wire::LinkStats& their_stats =
       stats == theirs.links().end() ? wire::LinkStats::default_instance() : *stats;
 
-  const bool message = stall.call.is_message();
+  const bool message = stall.call.is_p2p();
   if (stall.wait_reason.kind == WaitReason::Kind::kReceiving && stall.link_is_socket &&
       their_stats.wire_sent() > here.stats.wire_received()) {
     Stall::PeerState peer_state =

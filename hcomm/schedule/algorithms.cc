@@ -1,6 +1,5 @@
 #include "hcomm/schedule/algorithms.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "hcomm/schedule/rounds.h"

@@ -42,7 +42,7 @@ struct TraceMember {
 
 // A call, or an interval within one.
 struct TraceRecord {
-  enum class Kind : uint8_t { kRunning, kDone, kFailed, kWait, kAway };
+  enum class Kind : uint8_t { kRunning, kDone, kFailed, kWait, kNotPolled };
 
   bool is_call() const { return kind <= Kind::kFailed; }
 

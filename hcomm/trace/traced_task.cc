@@ -15,7 +15,7 @@ constexpr uint32_t kFirstWaits = 4;
 constexpr int64_t kShortestFirstWait = 20 * kMicrosecond;
 constexpr int64_t kShortestLaterWait = kMillisecond;
 // No wait sleeps nearly this long, so the process was stopped or starved of a core.
-constexpr int64_t kAway = 25 * kMillisecond;
+constexpr int64_t kNotPolled = 25 * kMillisecond;
 // How far the file may lag behind a call that has not ended.
 constexpr int64_t kStoreEvery = kMillisecond;
 
@@ -30,7 +30,7 @@ CallTrace::CallTrace(const health::CommHealth& health, int32_t device, const Cal
             .count = call.signature.count,
             .call = ++calls,
             .member = target_.member,
-            .peer = call.is_message() ? membership_.job_ranks[call.peer] : kNoPeer,
+            .peer = call.is_p2p() ? membership_.job_ranks[call.peer] : kNoPeer,
             .root = call.signature.root,
             .operation = call.signature.operation,
             .type = call.signature.type,
@@ -52,7 +52,7 @@ void CallTrace::BeforePoll() {
     call_.begin = call_.end = stored_at_ = poll_began_;
     target_.file->Store(call_);
   }
-  NoteAbsence(call_.end, poll_began_);
+  RecordNotPolled(call_.end, poll_began_);
 }
 
 void CallTrace::AfterPoll(device::Progress progress, const WaitReason& wait_reason,
@@ -66,7 +66,7 @@ void CallTrace::AfterPoll(device::Progress progress, const WaitReason& wait_reas
     if (peer != wait_.peer) EndWait(poll_began_);
     if (wait_.begin == 0) wait_ = Interval(Kind::kWait, poll_began_, poll_began_, peer);
     // A poll that finds nothing to do takes next to no time, unless the process stopped in it.
-    NoteAbsence(poll_began_, call_.end);
+    RecordNotPolled(poll_began_, call_.end);
   } else {
     EndWait(poll_began_);
     call_.moving += call_.end - poll_began_;
@@ -91,10 +91,10 @@ TraceRecord CallTrace::Interval(Kind kind, int64_t begin, int64_t end, uint32_t 
           .kind = kind};
 }
 
-void CallTrace::NoteAbsence(int64_t begin, int64_t end) {
-  if (end - begin < kAway) return;
+void CallTrace::RecordNotPolled(int64_t begin, int64_t end) {
+  if (end - begin < kNotPolled) return;
   EndWait(begin);
-  TraceRecord away = Interval(Kind::kAway, begin, end, kNoPeer);
+  TraceRecord away = Interval(Kind::kNotPolled, begin, end, kNoPeer);
   target_.file->Store(away);
 }
 

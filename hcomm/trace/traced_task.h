@@ -15,7 +15,7 @@ namespace hcclx::trace {
 // Divides a call's time between moving data, waiting, and not being run at all.
 class CallTrace {
  public:
-  // The health must outlive it.
+  // The CommHealth must outlive it.
   CallTrace(const health::CommHealth& health, int32_t device, const Call& call);
   ~CallTrace();
   CallTrace(const CallTrace&) = delete;
@@ -27,7 +27,7 @@ class CallTrace {
 
  private:
   TraceRecord Interval(TraceRecord::Kind kind, int64_t begin, int64_t end, uint32_t peer) const;
-  void NoteAbsence(int64_t begin, int64_t end);
+  void RecordNotPolled(int64_t begin, int64_t end);
   void KeepWait(int64_t end);
   void EndWait(int64_t end);
 
@@ -40,7 +40,7 @@ class CallTrace {
   uint32_t waits_kept_ = 0;
 };
 
-// `Plain` is a Task with Keep, call and obstacle.
+// `Plain` is a Task with Keep, call and wait reason.
 template <typename Plain>
 class TracedTask final : public device::Task {
  public:
@@ -49,13 +49,13 @@ class TracedTask final : public device::Task {
       : plain_(std::make_unique<Plain>(health, std::forward<Args>(args)...)),
         trace_(health, device, plain_->call()) {}
 
-  void Keep(auto&&... owners) { plain_->Keep(std::forward<decltype(owners)>(owners)...); }
+  void OnQueued(auto&&... owners) { plain_->OnQueued(std::forward<decltype(owners)>(owners)...); }
   void Visit(const Visitor& visit) const override { visit(*plain_); }
 
   device::Progress Poll(absl::Status& error) override {
     trace_.BeforePoll();
     const device::Progress progress = plain_->Poll(error);
-    // Once a call is done, its obstacle belongs to the next one.
+    // Once a call is done, its wait reason belongs to the next one.
     trace_.AfterPoll(progress,
                      progress == device::Progress::kBlocked ? plain_->wait_reason() : WaitReason(),
                      error);

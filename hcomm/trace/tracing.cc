@@ -33,7 +33,7 @@ absl::Status NoProfiler() {
 
 }  // namespace
 
-absl::Status JoinTrace(const health::CommHealth& health, int32_t device) {
+absl::Status RegisterComm(const health::CommHealth& health, int32_t device) {
   HCCLX_ASSIGN_OR_RETURN(const config::TraceSettings settings, config::ReadTraceSettings());
   TraceState& state = ProcessWide<TraceState>();
   std::unique_lock lock(state.mutex);

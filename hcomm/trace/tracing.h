@@ -21,7 +21,7 @@ inline std::atomic<bool> tracing{false};
 inline bool Tracing() { return internal::tracing.load(std::memory_order_relaxed); }
 
 // Call for each new communicator. Starts tracing if HCCLX_TRACE asks for it.
-absl::Status JoinTrace(const health::CommHealth& health, int32_t device);
+absl::Status RegisterComm(const health::CommHealth& health, int32_t device);
 
 struct TraceTarget {
   std::shared_ptr<TraceFile> file;  // Null if the device's calls are not traced.

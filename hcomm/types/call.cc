@@ -21,7 +21,7 @@ std::string DescribeArguments(const Call& call) {
   const transport::Signature& signature = call.signature;
   const Operation operation = call.operation();
   const std::string type = NameOf(static_cast<HcclDataType>(signature.type));
-  if (operation == kMessage) {
+  if (operation == kSendRecv) {
     return absl::StrCat(call.receives ? "receive from rank " : "send to rank ", call.peer, " (",
                         uint64_t{signature.count}, " ", type,
                         signature.root == 0 ? "" : absl::StrCat(", tag ", signature.root), ")");

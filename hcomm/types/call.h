@@ -21,7 +21,7 @@ struct Call {
   Operation operation() const { return static_cast<Operation>(signature.operation); }
   const OperationTraits& traits() const { return TraitsOf(operation()); }
   TrafficClass traffic_class() const { return traits().traffic_class; }
-  bool is_message() const { return operation() == Operation::kMessage; }
+  bool is_p2p() const { return operation() == Operation::kSendRecv; }
   // A collective of no elements.
   bool skipped() const {
     const transport::Signature bare = {.sequence = signature.sequence,
@@ -32,7 +32,7 @@ struct Call {
   }
   // No rank can finish it before every rank has made it.
   bool needs_everyone() const {
-    return !is_message() && !traits().Has(kRooted | kUneven) && !skipped();
+    return !is_p2p() && !traits().Has(kRooted | kUneven) && !skipped();
   }
 };
 

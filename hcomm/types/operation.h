@@ -21,7 +21,7 @@ enum class Operation : uint8_t {
   kAllGatherV,
   kAllToAllV,  // And VC. A message has its own pair's count, and the call has none.
   kBarrier,
-  kMessage,  // A send or a receive. `root` is the tag, and `sequence` is zero.
+  kSendRecv,  // A send or a receive. `root` is the tag, and `sequence` is zero.
 };
 
 // What a schedule computes. A barrier is an allreduce of nothing.
@@ -36,7 +36,7 @@ enum class Collective : uint8_t {
 };
 
 // Each class has links of its own, so calls of different classes end in any order.
-enum class TrafficClass : uint8_t { kCollective, kBarrier, kMessage };
+enum class TrafficClass : uint8_t { kCollective, kBarrier, kP2p };
 
 struct OperationTraits {
   enum Flag : uint8_t {
@@ -68,7 +68,7 @@ inline constexpr OperationTraits kOperationTraits[] = {
     {"allgatherv", Collective::kAllGather, kOutputBlocks | kUneven},
     {"alltoallv", Collective::kAllToAll, kInputBlocks | kOutputBlocks | kUneven},
     {.name = "barrier", .traffic_class = TrafficClass::kBarrier},
-    {.name = "message", .traffic_class = TrafficClass::kMessage},
+    {.name = "message", .traffic_class = TrafficClass::kP2p},
     {"unknown operation"}};
 
 constexpr const OperationTraits& TraitsOf(Operation operation) {

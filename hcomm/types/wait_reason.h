@@ -8,6 +8,7 @@ namespace hcclx::inline types {
 
 // Why a call cannot go on.
 struct WaitReason {
+  // The order matters: see final().
   enum class Kind : uint8_t {
     kQueued,  // Behind an earlier call of this rank, on another stream. There is no peer or link.
     kNone,

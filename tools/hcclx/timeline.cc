@@ -154,8 +154,8 @@ class RankNumbering {
 
 bool IsValid(const trace::TraceRecord& record) {
   return IsTime(record.begin) && IsTime(record.end) && record.begin <= record.end &&
-         IsTime(record.moving) && record.kind <= trace::TraceRecord::Kind::kAway &&
-         record.operation <= static_cast<uint8_t>(Operation::kMessage) &&
+         IsTime(record.moving) && record.kind <= trace::TraceRecord::Kind::kNotPolled &&
+         record.operation <= static_cast<uint8_t>(Operation::kSendRecv) &&
          record.algorithm <= static_cast<uint8_t>(Algorithm::kDoubling);
 }
 
@@ -220,8 +220,8 @@ void AddFile(const File& file, const RankNumbering& numbering, Timeline& timelin
       Timeline::Entry& entry = rank->calls[call->second];
       // A killed rank may have stored the interval, but not yet the call.
       entry.record.end = std::max(entry.record.end, record.end);
-      entry.intervals.push_back(
-          {record.begin, record.end, record.peer, record.kind == trace::TraceRecord::Kind::kAway});
+      entry.intervals.push_back({record.begin, record.end, record.peer,
+                                 record.kind == trace::TraceRecord::Kind::kNotPolled});
     }
   }
 }

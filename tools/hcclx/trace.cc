@@ -118,7 +118,7 @@ class ChromeWriter {
                    : record.kind == Kind::kRunning ? "unfinished"
                                                    : absl::StrCat("error ", record.result)}};
     const char* name = call.receives ? "receive" : "send";
-    if (!call.is_message()) {
+    if (!call.is_p2p()) {
       name = call.traits().name;
       args["sequence"] = record.sequence;
       args["algorithm"] = AlgorithmNameOf(call.signature);
@@ -173,7 +173,7 @@ void ReportIncompleteCalls(const Timeline& timeline, std::ostream& out) {
   std::map<std::pair<uint64_t, uint64_t>, IncompleteCall> incomplete_calls;
   for (const auto& [number, rank] : timeline.ranks) {
     for (const Timeline::Entry& entry : rank.calls) {
-      if (entry.record.kind == Kind::kDone || entry.call().is_message()) continue;
+      if (entry.record.kind == Kind::kDone || entry.call().is_p2p()) continue;
       const Timeline::Entry*& first = incomplete_calls[key(entry.member)].first;
       if (first == nullptr || entry.record.sequence < first->record.sequence) first = &entry;
     }

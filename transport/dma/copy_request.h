@@ -13,22 +13,22 @@ class CopyRequest {
     uint32_t descriptor;  // The message's.
     uint32_t begin;       // The part to copy.
     uint32_t end;
-    uint64_t place;  // Where that part belongs.
+    uint64_t remote_address;  // Where that part belongs.
   };
-  enum class State : uint8_t { kUndone, kPosted, kClaimed, kDone };
+  enum class State : uint8_t { kIdle, kPosted, kClaimed, kDone };
 
   // The receiver's part. A request that is withdrawn, or that the sender cannot do, is undone.
   void Post(const Range& range) {
-    order_ = range;
+    range_ = range;
     state_.store(State::kPosted, std::memory_order_release);
   }
-  void WithdrawIfUnclaimed() { Take(State::kUndone); }
+  void WithdrawIfUnclaimed() { Take(State::kIdle); }
   State state() const { return state_.load(std::memory_order_acquire); }
 
   // The sender's part. Null if none is posted.
-  const Range* Claim() { return Take(State::kClaimed) ? &order_ : nullptr; }
+  const Range* Claim() { return Take(State::kClaimed) ? &range_ : nullptr; }
   void Finish(bool done) {
-    state_.store(done ? State::kDone : State::kUndone, std::memory_order_release);
+    state_.store(done ? State::kDone : State::kIdle, std::memory_order_release);
   }
 
  private:
@@ -40,7 +40,7 @@ class CopyRequest {
   }
 
   std::atomic<State> state_;
-  Range order_;
+  Range range_;
 };
 
 }  // namespace hcclx::transport

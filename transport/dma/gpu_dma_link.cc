@@ -1,4 +1,4 @@
-#include "transport/dma/gpu_dma_link.h"
+#include "transport/transport.h"
 
 #include <cstring>
 #include <utility>
@@ -21,52 +21,52 @@ class GpuDmaLink final : public ShmLink {
   bool Send(const Signature& signature, std::span<const std::byte> data,
             const ZeroCopy& zero_copy) override {
     if (!NextDescriptorIsFree()) return false;
-    Places places;
+    Addresses addresses;
     if (!data.empty()) {
       // A GPU's memory cannot be taken back from a process that has stopped while writing it.
       if (zero_copy.reply != nullptr && resources_.peer_arena == nullptr)
-        places.reply = PlaceOf(zero_copy.reply, data.size());
-      if (zero_copy.data) places.data = PlaceOf(data.data(), data.size());
-      if (places.data.id == 0) {
+        addresses.reply = PlaceOf(zero_copy.reply, data.size());
+      if (zero_copy.data) addresses.data = PlaceOf(data.data(), data.size());
+      if (addresses.data.id == 0) {
         if (zero_copy.data && !std::exchange(logged_staging_, true)) {
           Log(LogLevel::kDebug, "rank ", spec_.peer.rank,
               " of the job cannot map a send buffer, so the data is staged on the GPU");
         }
         std::byte* slot = Reserve(data.size());
         if (slot == nullptr || !Check(gpu_.Copy(slot, data.data(), data.size()))) return false;
-        places.data = TakeReservedSlot();
+        addresses.data = TakeReservedSlot();
       }
     }
     if (failed()) return false;
-    Publish(signature, data.size(), places);
+    Publish(signature, data.size(), addresses);
     return true;
   }
 
   // The first free slot is used, so that the others rarely need to exist.
   std::byte* Reserve(size_t bytes) override {
     if (!NextDescriptorIsFree()) return nullptr;
-    if (bytes == 0) return next_cell().data.data();
+    if (bytes == 0) return next_descriptor().data.data();
     reserved_ = std::ranges::find_if(slots_, [&](const Slot& slot) { return Released(slot.user); });
     if (reserved_ == slots_.end() || !Check(reserved_->buffer.Fit(gpu_, bytes))) return nullptr;
-    reserved_->place = PlaceOf(reserved_->buffer.data(), bytes);
+    reserved_->remote_address = PlaceOf(reserved_->buffer.data(), bytes);
     return failed() ? nullptr : reserved_->buffer.data();
   }
 
   void Commit(const Signature& signature, size_t bytes, bool replied) override {
     Publish(signature, bytes,
-            {.data = replied || bytes == 0 ? device::SharedPlace() : TakeReservedSlot()});
+            {.data = replied || bytes == 0 ? device::GpuIpcAddress() : TakeReservedSlot()});
   }
 
   const Message* Peek(const Signature& /*expected*/, std::span<std::byte> /*into*/) override {
     const Descriptor* descriptor = failed() ? nullptr : PeekDescriptor();
     if (descriptor == nullptr) return nullptr;
-    Places places;
-    std::memcpy(&places, descriptor->data.data(), sizeof(places));
+    Addresses addresses;
+    std::memcpy(&addresses, descriptor->data.data(), sizeof(addresses));
     message_ = {.signature = descriptor->signature,
                 .bytes = descriptor->bytes,
-                .data = AddressOf(places.data, descriptor->bytes, open_data_),
-                .reply = AddressOf(places.reply, descriptor->bytes, open_reply_),
-                .zero_copy = places.data.id != 0};
+                .data = AddressOf(addresses.data, descriptor->bytes, open_data_),
+                .reply = AddressOf(addresses.reply, descriptor->bytes, open_reply_),
+                .zero_copy = addresses.data.id != 0};
     if (descriptor->bytes == 0) message_.data = descriptor->data.data();
     return failed() ? nullptr : &message_;
   }
@@ -86,45 +86,47 @@ class GpuDmaLink final : public ShmLink {
 
  private:
   // A descriptor's contents.
-  struct Places {
-    device::SharedPlace data;
-    device::SharedPlace reply;
+  struct Addresses {
+    device::GpuIpcAddress data;
+    device::GpuIpcAddress reply;
   };
-  static_assert(sizeof(Places) <= kInlineBytes);
+  static_assert(sizeof(Addresses) <= kInlineBytes);
 
   struct Slot {
     device::DeviceBuffer buffer;
-    device::SharedPlace place;
+    device::GpuIpcAddress remote_address;
     uint64_t user = 0;  // The number of the last message staged here.
   };
 
-  device::SharedPlace TakeReservedSlot() {
+  device::GpuIpcAddress TakeReservedSlot() {
     reserved_->user = sent_ + 1;
-    return reserved_->place;
+    return reserved_->remote_address;
   }
 
-  void Publish(const Signature& signature, size_t bytes, const Places& places) {
-    std::memcpy(next_cell().data.data(), &places, sizeof(places));
-    PublishDescriptor(next_cell(), signature, bytes, Payload::kInline);
-    if (places.data.id != 0) last_zero_copy_ = sent_;
+  void Publish(const Signature& signature, size_t bytes, const Addresses& addresses) {
+    std::memcpy(next_descriptor().data.data(), &addresses, sizeof(addresses));
+    PublishDescriptor(next_descriptor(), signature, bytes, Payload::kInline);
+    if (addresses.data.id != 0) last_zero_copy_ = sent_;
   }
 
   // A thread can reach any of our memory, and a process what we allocated on the GPU.
-  device::SharedPlace PlaceOf(const std::byte* data, size_t bytes) {
+  device::GpuIpcAddress PlaceOf(const std::byte* data, size_t bytes) {
     if (resources_.peer_arena == nullptr) {
       return {.id = 1, .offset = reinterpret_cast<uintptr_t>(data)};
     }
-    const absl::StatusOr<device::SharedPlace> place = device::ShareGpuMemory(data, bytes);
-    return Check(place.status()) ? *place : device::SharedPlace();
+    const absl::StatusOr<device::GpuIpcAddress> remote_address =
+        device::ShareGpuMemory(data, bytes);
+    return Check(remote_address.status()) ? *remote_address : device::GpuIpcAddress();
   }
 
-  std::byte* AddressOf(const device::SharedPlace& place, size_t bytes,
+  std::byte* AddressOf(const device::GpuIpcAddress& remote_address, size_t bytes,
                        std::shared_ptr<std::byte>& open) {
-    if (place.id == 0) return nullptr;
+    if (remote_address.id == 0) return nullptr;
     if (resources_.peer_arena == nullptr) {
-      return reinterpret_cast<std::byte*>(place.offset);  // NOLINT(performance-no-int-to-ptr)
+      return reinterpret_cast<std::byte*>(
+          remote_address.offset);  // NOLINT(performance-no-int-to-ptr)
     }
-    const absl::StatusOr<std::shared_ptr<std::byte>> address = Import(place, bytes);
+    const absl::StatusOr<std::shared_ptr<std::byte>> address = Import(remote_address, bytes);
     // A peer that has given up may free what it offered. BeginPeerAccess then refuses the message.
     if (theirs_->revoked.load()) return nullptr;
     if (!Check(address.status())) return nullptr;
@@ -132,13 +134,13 @@ class GpuDmaLink final : public ShmLink {
     return (open = *address).get();
   }
 
-  absl::StatusOr<std::shared_ptr<std::byte>> Import(const device::SharedPlace& place,
+  absl::StatusOr<std::shared_ptr<std::byte>> Import(const device::GpuIpcAddress& remote_address,
                                                     size_t bytes) {
     if (!imports_) {
       HCCLX_ASSIGN_OR_RETURN(
           imports_, device::GpuImports::Of(peer_process_, resources_.peer_arena->fd(), gpu_));
     }
-    return imports_->Open(place, bytes);
+    return imports_->Open(remote_address, bytes);
   }
 
   device::Gpu& gpu_;

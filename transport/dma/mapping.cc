@@ -10,11 +10,11 @@
 #include <map>
 
 #include "base/lifetime.h"
+#include "device/memory/arena.h"
 
 namespace hcclx::transport {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kSmallestPrefix = 4 << 20;
 
 struct PeerArenas {
@@ -26,11 +26,12 @@ struct PeerArenas {
 
 absl::StatusOr<std::shared_ptr<Mapping>> Mapping::Of(const Fd& file, size_t bytes) {
   // The owner's huge pages stay huge here only at an address that is aligned like their offset.
-  const size_t slack = bytes >= kSmallestPrefix ? kHugePage : 0;
+  const size_t slack = bytes >= kSmallestPrefix ? device::kHugePageBytes : 0;
   void* reserved = mmap(nullptr, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (reserved == MAP_FAILED) return SystemError(absl::StrCat("cannot map ", bytes, " bytes"));
   auto* start = static_cast<std::byte*>(reserved);
-  std::byte* data = start + (slack == 0 ? 0 : -reinterpret_cast<uintptr_t>(start) % kHugePage);
+  std::byte* data =
+      start + (slack == 0 ? 0 : -reinterpret_cast<uintptr_t>(start) % device::kHugePageBytes);
   auto mapping = std::make_shared<Mapping>(std::span(start, bytes + slack), data);
   if (mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) != data) {
     return SystemError(absl::StrCat("cannot map ", bytes, " bytes of shared memory"));

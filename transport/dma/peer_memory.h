@@ -15,8 +15,8 @@ namespace hcclx::transport {
 
 class PeerMemory {
  public:
-  static constexpr uint64_t kNowhere = ~uint64_t{0};
-  static bool IsPrivate(uint64_t place) { return place >> 62 == 1; }
+  static constexpr uint64_t kNoAddress = ~uint64_t{0};
+  static bool IsPrivate(uint64_t remote_address) { return remote_address >> 62 == 1; }
 
   // The link must be open.
   explicit PeerMemory(ShmLink& link)
@@ -28,10 +28,10 @@ class PeerMemory {
   }
 
   bool is_thread() const { return arena_ == nullptr; }
-  void StopUsingCma() { cma_.GiveUp(); }
+  void StopUsingCma() { cma_.Disable(); }
 
   // These two name memory of this rank, or give kNowhere.
-  uint64_t ReadablePlaceOf(std::span<const std::byte> data, bool by_cma) {
+  uint64_t ReadableAddressOf(std::span<const std::byte> data, bool by_cma) {
     const auto address = reinterpret_cast<uintptr_t>(data.data());
     if (is_thread()) return address;
     if (const auto offset = device::ArenaOffsetOf(data.data(), data.size())) return *offset;
@@ -40,39 +40,41 @@ class PeerMemory {
       return kPrivate + address;
     }
     LogOnce(logged_staging_, "cannot map a send buffer, so the data is staged");
-    return kNowhere;
+    return kNoAddress;
   }
-  uint64_t WritablePlaceOf(std::span<const std::byte> part, std::span<const std::byte> output) {
+  uint64_t WritableAddressOf(std::span<const std::byte> part, std::span<const std::byte> output) {
     if (is_thread()) return reinterpret_cast<uintptr_t>(part.data());
     if (const auto offset = device::ArenaWritableOffsetOf(part, output)) return *offset;
     LogOnce(logged_unwritable_, "cannot write to a receive buffer, so this rank copies into it");
-    return kNowhere;
+    return kNoAddress;
   }
 
   // Null if the peer's memory cannot be mapped, which fails the link.
-  std::byte* AddressOf(uint64_t place, size_t bytes) {
+  std::byte* AddressOf(uint64_t remote_address, size_t bytes) {
     if (is_thread())
-      return reinterpret_cast<std::byte*>(place);  // NOLINT(performance-no-int-to-ptr)
-    if (place + bytes > mapped_.size()) [[unlikely]] {
-      const auto prefix = arena_->Prefix(place + bytes);
+      return reinterpret_cast<std::byte*>(remote_address);  // NOLINT(performance-no-int-to-ptr)
+    if (remote_address + bytes > mapped_.size()) [[unlikely]] {
+      const auto prefix = arena_->Prefix(remote_address + bytes);
       if (!link_.Check(prefix.status())) return nullptr;
       mapped_ = *prefix;
     }
-    return mapped_.data() + place;
+    return mapped_.data() + remote_address;
   }
 
   // False if the copy could not be made. That access was revoked, the caller learns later anyway.
-  bool Read(uint64_t place, std::span<std::byte> into, StorePolicy stores) {
+  bool Read(uint64_t remote_address, std::span<std::byte> into, StorePolicy stores) {
     if (into.empty() || !link_.BeginPeerAccess()) return true;
-    const std::byte* from = IsPrivate(place) ? nullptr : AddressOf(place, into.size());
+    const std::byte* from =
+        IsPrivate(remote_address) ? nullptr : AddressOf(remote_address, into.size());
     Copy(into.data(), from, into.size(), stores);
-    const bool read = IsPrivate(place) ? cma_.Read(place - kPrivate, into) : from != nullptr;
+    const bool read =
+        IsPrivate(remote_address) ? cma_.Read(remote_address - kPrivate, into) : from != nullptr;
     return !link_.EndPeerAccess() || read;
   }
 
-  bool Write(uint64_t place, std::span<const std::byte> data, StorePolicy stores) {
+  bool Write(uint64_t remote_address, std::span<const std::byte> data, StorePolicy stores) {
     if (!link_.BeginPeerAccess()) return false;
-    std::byte* to = AddressOf(place, data.size());
+    std::byte* to = AddressOf(remote_address, data.size());
     if (to != nullptr) Copy(to, data.data(), data.size(), stores);
     return link_.EndPeerAccess() && to != nullptr;
   }

@@ -22,9 +22,9 @@ class ShmLink : public Link {
     if (!Check(connected.status()) || !*connected) return false;
     resources_ = **std::move(connected);
     if (!Check(Populate(resources_.memory->data(), kControlBytes))) return false;
-    auto* sides = reinterpret_cast<ControlBlock*>(resources_.memory->data());
-    mine_ = &sides[side_];
-    theirs_ = &sides[1 - side_];
+    auto* blocks = reinterpret_cast<ControlBlock*>(resources_.memory->data());
+    mine_ = &blocks[side_];
+    theirs_ = &blocks[1 - side_];
     return true;
   }
 
@@ -63,7 +63,7 @@ class ShmLink : public Link {
   static constexpr size_t kInlineBytes = 96;
   static constexpr size_t kPage = 4096;
 
-  enum class Payload : uint8_t { kInline, kStaged, kLent, kReplied, kInYourSlot };
+  enum class Payload : uint8_t { kInline, kStaged, kZeroCopy, kReplied, kInYourSlot };
 
   // One message. A payload of up to 32 bytes shares the cache line of the flag and the signature.
   struct alignas(128) Descriptor {
@@ -80,7 +80,7 @@ class ShmLink : public Link {
         uint64_t reply;
         Copier copier;
         StorePolicy stores;
-      } places;
+      } addresses;
     };
   };
   static_assert(sizeof(Descriptor) == 128 && offsetof(Descriptor, data) == 32);
@@ -93,7 +93,7 @@ class ShmLink : public Link {
     std::array<std::atomic<uint32_t>, kSlotDepth> replies;
     // `released`, in steps of half the ring. A sender that waits for a descriptor polls this, and
     // so does not take a cache line from the receiver at every message.
-    alignas(128) std::atomic<uint64_t> roughly_released;
+    alignas(128) std::atomic<uint64_t> released_batched;
     alignas(128) std::atomic<bool> revoked;
     alignas(128) std::atomic<bool> accessing;
     alignas(128) mutable CopyRequest copy_request;  // The other end claims and finishes it.
@@ -123,11 +123,13 @@ class ShmLink : public Link {
   bool NextDescriptorIsFree() {
     if (KnownReleased(sent_ + 1 - kDescriptors)) return true;
     known_released_ =
-        std::max(known_released_, theirs_->roughly_released.load(std::memory_order_acquire));
+        std::max(known_released_, theirs_->released_batched.load(std::memory_order_acquire));
     return KnownReleased(sent_ + 1 - kDescriptors);
   }
-  Descriptor& next_cell() const { return mine_->descriptors[sent_ % kDescriptors]; }
-  const Descriptor& oldest_cell() const { return theirs_->descriptors[received_ % kDescriptors]; }
+  Descriptor& next_descriptor() const { return mine_->descriptors[sent_ % kDescriptors]; }
+  const Descriptor& oldest_descriptor() const {
+    return theirs_->descriptors[received_ % kDescriptors];
+  }
 
   void PublishDescriptor(Descriptor& descriptor, const Signature& signature, size_t bytes,
                          Payload payload) {
@@ -139,12 +141,12 @@ class ShmLink : public Link {
     Count(traffic_.payload_sent, bytes);
     // The peer read the next descriptor a lap ago. Taking it back now spares the next message that
     // wait.
-    if (KnownReleased(sent_ + 1 - kDescriptors)) PrefetchForWriting(&next_cell());
+    if (KnownReleased(sent_ + 1 - kDescriptors)) PrefetchForWriting(&next_descriptor());
   }
 
   // The oldest descriptor, if the peer has published it.
   const Descriptor* PeekDescriptor() {
-    const Descriptor& descriptor = oldest_cell();
+    const Descriptor& descriptor = oldest_descriptor();
     if (descriptor.number.load(std::memory_order_acquire) != static_cast<uint8_t>(received_ + 1)) {
       ack_floor_ = known_released_;
       return nullptr;
@@ -161,7 +163,7 @@ class ShmLink : public Link {
     Count(traffic_.wire_received, sizeof(Descriptor) + message_.bytes);
     mine_->released.store(++received_, std::memory_order_release);
     if (received_ % (kDescriptors / 2) == 0)
-      mine_->roughly_released.store(received_, std::memory_order_release);
+      mine_->released_batched.store(received_, std::memory_order_release);
   }
 
   ControlBlock* mine_ = nullptr;

@@ -12,13 +12,13 @@ namespace hcclx::transport {
 class StagingSlots {
  public:
   // Follows the others, and receives a zero-copy payload that turns out to be unreadable.
-  static constexpr size_t kInbox = kSlotDepth;
-  static size_t BytesFor(size_t slot_bytes) { return 2 * (kInbox + 1) * slot_bytes; }
+  static constexpr size_t kFallbackSlot = kSlotDepth;
+  static size_t BytesFor(size_t slot_bytes) { return 2 * (kFallbackSlot + 1) * slot_bytes; }
 
   explicit StagingSlots(ShmLink& link) : link_(link) {}
 
   std::byte* Own(size_t slot) const { return At(link_.side_, slot); }
-  std::byte* Peers(size_t slot) const { return At(1 - link_.side_, slot); }
+  std::byte* PeerSlot(size_t slot) const { return At(1 - link_.side_, slot); }
   // The one that the latest Reserve chose.
   uint8_t reserved() const { return next_; }
 
@@ -69,7 +69,7 @@ class StagingSlots {
 
   std::byte* At(size_t side, size_t slot) const {
     return link_.resources_.memory->data() + ShmLink::kControlBytes +
-           (side * (kInbox + 1) + slot) * link_.spec_.slot_bytes;
+           (side * (kFallbackSlot + 1) + slot) * link_.spec_.slot_bytes;
   }
 
   bool IsFree(size_t index) {
@@ -82,7 +82,7 @@ class StagingSlots {
 
   ShmLink& link_;
   uint8_t next_ = 0;
-  std::array<Slot, kInbox + 1> slots_;
+  std::array<Slot, kFallbackSlot + 1> slots_;
 };
 
 }  // namespace hcclx::transport

@@ -1,6 +1,7 @@
 // Moves a zero-copy payload into the receiver's memory when the receiver should not, or cannot,
 // simply read it in place. The receiver reads a part, by its mapping or by CMA, and may ask the
-// sender for the rest with a CopyRequest. If it can read nothing, the sender fills its inbox.
+// sender for the rest with a CopyRequest. If it can read nothing, the sender fills its fallback
+// slot.
 #pragma once
 
 #include <unistd.h>
@@ -34,7 +35,7 @@ class ZeroCopyTransfers {
   const std::byte* Receive(const Descriptor& descriptor, std::byte* to) {
     if (fetch_.to == nullptr) Start(descriptor, to);
     if (link_.failed()) return nullptr;
-    if (fetch_.to == nullptr) return peer_.AddressOf(descriptor.places.data, descriptor.bytes);
+    if (fetch_.to == nullptr) return peer_.AddressOf(descriptor.addresses.data, descriptor.bytes);
     return Finished(descriptor) ? fetch_.to : nullptr;
   }
 
@@ -47,7 +48,7 @@ class ZeroCopyTransfers {
   }
 
  private:
-  static constexpr uint64_t kInbox = PeerMemory::kNowhere - 1;  // As a request's place.
+  static constexpr uint64_t kFallbackSlot = PeerMemory::kNoAddress - 1;  // As a request's place.
 
   struct Fetch {
     std::byte* to = nullptr;  // Null before it starts.
@@ -65,12 +66,13 @@ class ZeroCopyTransfers {
       return;
     }
     const std::span data(offered_[range->descriptor] + range->begin, range->end - range->begin);
-    if (range->place != kInbox) {
-      return request.Finish(peer_.Write(range->place, data,
-                                        link_.mine_->descriptors[range->descriptor].places.stores));
+    if (range->remote_address != kFallbackSlot) {
+      return request.Finish(
+          peer_.Write(range->remote_address, data,
+                      link_.mine_->descriptors[range->descriptor].addresses.stores));
     }
     peer_.StopUsingCma();
-    CopyToSlot(slots_.Peers(StagingSlots::kInbox), data.data(), data.size());
+    CopyToSlot(slots_.PeerSlot(StagingSlots::kFallbackSlot), data.data(), data.size());
     request.Finish(/*done=*/true);
   }
 
@@ -78,35 +80,40 @@ class ZeroCopyTransfers {
   void Start(const Descriptor& descriptor, std::byte* to) {
     // The sender writes whole pages only, which can be taken away from it.
     const auto address = reinterpret_cast<uintptr_t>(to);
-    const uint64_t own_share = descriptor.places.copier == Copier::kBoth ? descriptor.bytes / 2 : 0;
+    const uint64_t own_share =
+        descriptor.addresses.copier == Copier::kBoth ? descriptor.bytes / 2 : 0;
     const uint64_t begin = device::RoundUp(address + own_share, page_bytes_) - address;
     const uint64_t end =
         descriptor.bytes -
         std::min<uint64_t>((address + descriptor.bytes) % page_bytes_, descriptor.bytes);
-    const bool asks = to != nullptr && descriptor.places.copier != Copier::kReceiver && begin < end;
-    const uint64_t place =
-        asks ? peer_.WritablePlaceOf({to + begin, to + end}, {to, descriptor.bytes})
-             : PeerMemory::kNowhere;
-    if (place == PeerMemory::kNowhere && !PeerMemory::IsPrivate(descriptor.places.data)) return;
-    fetch_ = {to != nullptr ? to : slots_.Backed(StagingSlots::kInbox, descriptor.bytes),
-              place != PeerMemory::kNowhere};
+    const bool asks =
+        to != nullptr && descriptor.addresses.copier != Copier::kReceiver && begin < end;
+    const uint64_t remote_address =
+        asks ? peer_.WritableAddressOf({to + begin, to + end}, {to, descriptor.bytes})
+             : PeerMemory::kNoAddress;
+    if (remote_address == PeerMemory::kNoAddress &&
+        !PeerMemory::IsPrivate(descriptor.addresses.data))
+      return;
+    fetch_ = {to != nullptr ? to : slots_.Backed(StagingSlots::kFallbackSlot, descriptor.bytes),
+              remote_address != PeerMemory::kNoAddress};
     if (fetch_.to == nullptr) return;
-    if (fetch_.into_program) Request(descriptor, begin, end, place);
+    if (fetch_.into_program) Request(descriptor, begin, end, remote_address);
     Read(descriptor, 0, fetch_.begin);
     Read(descriptor, fetch_.end, descriptor.bytes);
   }
 
   void Read(const Descriptor& descriptor, size_t begin, size_t end) {
-    fetch_.unreadable |= !peer_.Read(descriptor.places.data + begin,
-                                     {fetch_.to + begin, end - begin}, descriptor.places.stores);
+    fetch_.unreadable |= !peer_.Read(descriptor.addresses.data + begin,
+                                     {fetch_.to + begin, end - begin}, descriptor.addresses.stores);
   }
 
-  void Request(const Descriptor& descriptor, uint32_t begin, uint32_t end, uint64_t place) {
+  void Request(const Descriptor& descriptor, uint32_t begin, uint32_t end,
+               uint64_t remote_address) {
     fetch_.begin = begin;
     fetch_.end = end;
     link_.mine_->copy_request.Post(
         {static_cast<uint32_t>(&descriptor - link_.theirs_->descriptors.data()), begin, end,
-         place});
+         remote_address});
   }
 
   // True once the whole payload is at `fetch_.to`, or its sender has revoked it.
@@ -115,17 +122,18 @@ class ZeroCopyTransfers {
       ServeRequest();
       CopyRequest& request = link_.mine_->copy_request;
       // A sender that has not begun its half by now is busy with something else.
-      const bool optional = fetch_.into_program && descriptor.places.copier == Copier::kBoth;
+      const bool optional = fetch_.into_program && descriptor.addresses.copier == Copier::kBoth;
       if (optional || link_.theirs_->revoked.load()) request.WithdrawIfUnclaimed();
       const State state = request.state();
       if (state == State::kPosted || state == State::kClaimed) return false;
-      if (state == State::kUndone) Read(descriptor, fetch_.begin, fetch_.end);
+      if (state == State::kIdle) Read(descriptor, fetch_.begin, fetch_.end);
       fetch_.begin = fetch_.end;
     }
     if (!fetch_.unreadable) return true;
-    if (std::byte* inbox = slots_.Backed(StagingSlots::kInbox, descriptor.bytes); !link_.failed()) {
+    if (std::byte* inbox = slots_.Backed(StagingSlots::kFallbackSlot, descriptor.bytes);
+        !link_.failed()) {
       fetch_ = {inbox};
-      Request(descriptor, 0, descriptor.bytes, kInbox);
+      Request(descriptor, 0, descriptor.bytes, kFallbackSlot);
     }
     return false;
   }

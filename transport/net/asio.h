@@ -69,6 +69,6 @@ inline awaitable<void> Sleep(Duration delay) {
 
 // Connects and proves the secret. HCCL_E_NOT_FOUND if nobody listens there, or if the listener goes
 // away meanwhile; HCCL_E_PARA if it refuses, or does not know the secret.
-awaitable<absl::Status> Connect(Socket& socket, Connector connector);
+awaitable<absl::Status> Connect(Socket& socket, ConnectRequest connector);
 
 }  // namespace hcclx::transport

@@ -29,7 +29,7 @@ struct FramedConnection::Loops {
   }
 
   static awaitable<void> Dial(std::weak_ptr<FramedConnection> weak, std::shared_ptr<Socket> socket,
-                              Connector connector) {
+                              ConnectRequest connector) {
     if (weak.expired()) co_return;
     const absl::Status connected = co_await Connect(*socket, std::move(connector));
     if (const std::shared_ptr<FramedConnection> self = weak.lock()) {
@@ -54,7 +54,7 @@ std::shared_ptr<FramedConnection> FramedConnection::Adopt(Reactor& reactor, Fd s
   return self;
 }
 
-std::shared_ptr<FramedConnection> FramedConnection::Dial(Reactor& reactor, Connector connector,
+std::shared_ptr<FramedConnection> FramedConnection::Dial(Reactor& reactor, ConnectRequest connector,
                                                          Handlers handlers) {
   auto self = std::make_shared<FramedConnection>(reactor, Fd(), std::move(handlers));
   Spawn(reactor, Loops::Dial(self, self->socket_, std::move(connector)));

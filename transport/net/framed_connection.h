@@ -24,7 +24,7 @@ class FramedConnection : public std::enable_shared_from_this<FramedConnection> {
   };
 
   static std::shared_ptr<FramedConnection> Adopt(Reactor& reactor, Fd socket, Handlers handlers);
-  static std::shared_ptr<FramedConnection> Dial(Reactor& reactor, Connector connector,
+  static std::shared_ptr<FramedConnection> Dial(Reactor& reactor, ConnectRequest connector,
                                                 Handlers handlers);
 
   FramedConnection(Reactor& reactor, Fd socket, Handlers handlers);

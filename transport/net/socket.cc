@@ -196,7 +196,7 @@ bool IsLocalFault(const absl::Status& status) {
 
 bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 
-awaitable<absl::Status> Connect(Socket& socket, Connector connector) {
+awaitable<absl::Status> Connect(Socket& socket, ConnectRequest connector) {
   const Address& address = connector.address;
   const bool local = !address.local_name.empty();
   AnyEndpoint endpoint;

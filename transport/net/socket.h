@@ -56,7 +56,7 @@ bool IsLocalFault(const absl::Status& status);
 bool WouldBlock();
 
 // Whom to call, and how to greet them.
-struct Connector {
+struct ConnectRequest {
   Address address;
   Hello hello;
   Secret secret{};

@@ -15,7 +15,7 @@
 #include "hcomm/bootstrap/rendezvous_server.h"
 #include "test/hcomm/bootstrap/support.h"
 #include "transport/net/framed_connection.h"
-#include "transport/tcp/tcp_transport.h"
+#include "transport/transport.h"
 
 namespace hcclx::bootstrap {
 namespace {
@@ -245,7 +245,7 @@ TEST(Wire, ATcpLinkNeverDeliversMoreThanASlot) {
     reactor.Post([&] { connector.Accept({}, peer, transport::Accept(listener)); });
     Receive(caller, 1);
     Send(std::exchange(caller, Fd()), stream);
-    const auto link = transport::TcpTransport().Connect(connector, {self, peer, 0, 0, kSlot});
+    const auto link = transport::ConnectTcp(connector, {self, peer, 0, 0, kSlot});
     while (!link->Open()) std::this_thread::yield();
     connector.Forget(0);
     for (const Deadline end = After(std::chrono::milliseconds(kPatienceMs));

@@ -15,7 +15,7 @@ using Kind = WaitReason::Kind;
 constexpr Clock::time_point kStart = Clock::time_point() + 1000s;
 
 Call CallOf(Operation operation, uint64_t count = 8) {
-  return {.signature = {.sequence = operation == Operation::kMessage ? 0U : 5U,
+  return {.signature = {.sequence = operation == Operation::kSendRecv ? 0U : 5U,
                         .count = count,
                         .operation = static_cast<uint8_t>(operation)},
           .peer = 1};
@@ -78,8 +78,8 @@ TEST_F(Diagnosis, AMismatchOfCollectivesAwaitsTheOtherRanks) {
 }
 
 TEST_F(Diagnosis, AMismatchOfMessagesFailsAtOnce) {
-  stall_.call = CallOf(Operation::kMessage);
-  stall_.mismatch = {stall_.call, CallOf(Operation::kMessage, 9)};
+  stall_.call = CallOf(Operation::kSendRecv);
+  stall_.mismatch = {stall_.call, CallOf(Operation::kSendRecv, 9)};
   stall_.fault_at = kStart;
   ExpectAt(0s, HCCL_E_PARA, "disagree on the count");
 }
@@ -98,10 +98,10 @@ TEST_F(Diagnosis, TheFirstDeathIsNamedBeforeTheExitThatFollowed) {
 }
 
 TEST_F(Diagnosis, AReceiveThatDestroyingWillDropOutlastsThePeersExit) {
-  stall_.call = CallOf(Operation::kMessage);
+  stall_.call = CallOf(Operation::kSendRecv);
   stall_.call.receives = snapshot_.closing = true;
   Exit(1, wire::PeerExit::LEFT, 0s);
-  ExpectFrom(2 * kDrainPatience, HCCL_E_REMOTE, "has destroyed the communicator");
+  ExpectFrom(2 * kDrainTimeout, HCCL_E_REMOTE, "has destroyed the communicator");
 }
 
 TEST_F(Diagnosis, AThirdRanksExitCountsOnlyIfTheCallNeededItAndThePeerCameLater) {
@@ -132,7 +132,7 @@ TEST_F(Diagnosis, BytesThatNeverArriveFailACollectiveAfterTheHeartbeatTimeout) {
   Receive(&reply);
   stall_.stuck_at = kStart + 1s;
   ExpectFrom(31s, HCCL_E_NETWORK, "64 bytes sent and not received");
-  stall_.call = CallOf(Operation::kMessage);
+  stall_.call = CallOf(Operation::kSendRecv);
   EXPECT_EQ(At(599s), absl::OkStatus());
 }
 

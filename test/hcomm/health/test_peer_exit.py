@@ -160,7 +160,7 @@ def test_a_deadlock_names_every_rank_in_the_cycle(job):
     ranks.succeed("limit ms=1500")
     ranks[0].tell("recv root=1")
     ranks[1].tell("allreduce")
-    ranks.blame(*ranks, saying=["circle"])
+    ranks.blame(*ranks, saying=["cycle"])
 
 
 def test_a_stopped_rank_is_named_and_stays_out(job, transport):

@@ -327,7 +327,7 @@ TEST(ChooseTransport, TakesTheFastestThatReaches) {
   const Endpoint self = {.server = "a", .host_id = "here"};
   const auto name = [&](const char* wanted, const Endpoint& peer) -> std::string {
     const Transport* transport = ChooseTransport(wanted, self, peer);
-    return transport == nullptr ? "none" : transport->name();
+    return transport == nullptr ? "none" : transport->name;
   };
   EXPECT_EQ(name("auto", self), "dma");
   EXPECT_EQ(name("tcp", self), "tcp");

@@ -76,17 +76,17 @@ struct Backend {
 
 inline std::vector<Backend> Backends(std::initializer_list<device::Gpu*> devices = {nullptr}) {
   std::vector<Backend> backends;
-  for (const Transport* transport : Transports()) {
+  for (const Transport& transport : Transports()) {
     for (device::Gpu* gpu : devices) {
-      backends.push_back({transport, true, gpu});
-      backends.push_back({transport, false, gpu});
+      backends.push_back({&transport, true, gpu});
+      backends.push_back({&transport, false, gpu});
     }
   }
   return backends;
 }
 
 inline std::string NameOfBackend(const testing::TestParamInfo<Backend>& info) {
-  return absl::StrCat(info.param.transport->name(), info.param.gpu == nullptr ? "" : "_gpu",
+  return absl::StrCat(info.param.transport->name, info.param.gpu == nullptr ? "" : "_gpu",
                       info.param.one_process ? "_threads" : "_processes");
 }
 
@@ -122,7 +122,7 @@ class LinkContract : public testing::TestWithParam<Backend> {
   }
 
   std::unique_ptr<Link> Connect(int end, uint64_t communicator = 1, uint16_t traffic_class = 0) {
-    return GetParam().transport->Connect(
+    return GetParam().transport->connect(
         *connectors_[end],
         {ends_[end], ends_[1 - end], communicator, traffic_class, kSlotBytes, GetParam().gpu});
   }
@@ -163,7 +163,7 @@ class LinkContract : public testing::TestWithParam<Backend> {
   static device::Device& device() {
     return GetParam().gpu == nullptr ? device::HostDevice() : *GetParam().gpu;
   }
-  static bool SharesMemory() { return !GetParam().transport->uses_network(); }
+  static bool SharesMemory() { return !GetParam().transport->uses_network; }
 
   Endpoint ends_[2] = {{.rank = 2, .process = 1},
                        {.rank = 5, .process = GetParam().one_process ? 1U : 2U}};

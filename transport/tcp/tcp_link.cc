@@ -1,4 +1,4 @@
-#include "transport/tcp/tcp_transport.h"
+#include "transport/transport.h"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -10,8 +10,6 @@
 #include <vector>
 
 #include "base/backoff.h"
-
-#include "transport/gpu_staging.h"
 
 namespace hcclx::transport {
 namespace {
@@ -227,7 +225,7 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> TcpTransport::Connect(LinkConnector& connector, const LinkSpec& spec) const {
+std::unique_ptr<Link> ConnectTcp(LinkConnector& connector, const LinkSpec& spec) {
   std::unique_ptr<Link> link = std::make_unique<TcpLink>(connector, spec);
   return spec.gpu == nullptr ? std::move(link) : StageForGpu(std::move(link), spec);
 }

@@ -1,10 +1,9 @@
-#include "transport/dma/dma_transport.h"
+#include "transport/transport.h"
 
 #include <array>
 #include <optional>
 
 #include "base/log.h"
-#include "transport/dma/gpu_dma_link.h"
 #include "transport/dma/zero_copy_transfers.h"
 
 namespace hcclx::transport {
@@ -13,9 +12,9 @@ namespace {
 // Below this, two copies are quicker than a system call.
 constexpr size_t kSmallestCmaPayload = 128 << 10;
 constexpr uint8_t kNoSlot = 0xff;
-constexpr uint64_t kNowhere = PeerMemory::kNowhere;
+constexpr uint64_t kNoAddress = PeerMemory::kNoAddress;
 // As a reply's place: over the staged message, whose cache lines the peer holds by then.
-constexpr uint64_t kSameSlot = kNowhere - 1;
+constexpr uint64_t kSameSlot = kNoAddress - 1;
 
 // Chooses how each payload travels: in its descriptor, staged, or zero-copy.
 class DmaLink final : public ShmLink {
@@ -33,7 +32,7 @@ class DmaLink final : public ShmLink {
             const ZeroCopy& zero_copy) override {
     if (!NextDescriptorIsFree()) return false;
     if (data.size() > kInlineBytes) return SendLong(signature, data, zero_copy);
-    Descriptor& descriptor = next_cell();
+    Descriptor& descriptor = next_descriptor();
     Copy(descriptor.data.data(), data.data(), data.size(), StorePolicy::kCached);
     PublishDescriptor(descriptor, signature, data.size(), Payload::kInline);
     return true;
@@ -41,14 +40,14 @@ class DmaLink final : public ShmLink {
 
   std::byte* Reserve(size_t bytes) override {
     if (!NextDescriptorIsFree()) return nullptr;
-    return bytes <= kInlineBytes ? next_cell().data.data() : slots_.Reserve(bytes);
+    return bytes <= kInlineBytes ? next_descriptor().data.data() : slots_.Reserve(bytes);
   }
 
   void Commit(const Signature& signature, size_t bytes, bool replied) override {
-    Descriptor& descriptor = next_cell();
+    Descriptor& descriptor = next_descriptor();
     if (bytes <= kInlineBytes)
       return PublishDescriptor(descriptor, signature, bytes, Payload::kInline);
-    descriptor.places = {kNowhere, kNowhere};
+    descriptor.addresses = {kNoAddress, kNoAddress};
     const Payload reply = reply_slot_ == kNoSlot ? Payload::kReplied : Payload::kInYourSlot;
     Publish(signature, bytes, replied ? reply : Payload::kStaged);
   }
@@ -68,7 +67,8 @@ class DmaLink final : public ShmLink {
   }
 
   void Release(bool replied) override {
-    if (const Descriptor& descriptor = oldest_cell(); descriptor.payload != Payload::kInline) {
+    if (const Descriptor& descriptor = oldest_descriptor();
+        descriptor.payload != Payload::kInline) {
       if (replied && reply_slot_ != kNoSlot) slots_.CountReplyWritten(reply_slot_);
       if (descriptor.payload == Payload::kInYourSlot) slots_.CountReplyRead(descriptor.slot);
       claimed_to_ = nullptr;
@@ -101,8 +101,9 @@ class DmaLink final : public ShmLink {
     // The kernel is slow to read main memory, so it beats staging only for a payload in the cache.
     const bool by_cma = zero_copy.copier != Copier::kReceiver &&
                         zero_copy.stores == StorePolicy::kCached && bytes >= kSmallestCmaPayload;
-    const uint64_t place = zero_copy.data ? peer_->ReadablePlaceOf(data, by_cma) : kNowhere;
-    if (place == kNowhere) {
+    const uint64_t remote_address =
+        zero_copy.data ? peer_->ReadableAddressOf(data, by_cma) : kNoAddress;
+    if (remote_address == kNoAddress) {
       std::byte* slot = slots_.Reserve(bytes);
       if (slot == nullptr) return false;
       CopyToSlot(slot, data.data(), bytes);
@@ -110,24 +111,24 @@ class DmaLink final : public ShmLink {
       last_zero_copy_ = sent_ + 1;
       transfers_->Offer(data.data(), zero_copy.copier);
     }
-    uint64_t reply = kNowhere;
+    uint64_t reply = kNoAddress;
     if (zero_copy.reply != nullptr) {
-      reply = peer_->WritablePlaceOf({zero_copy.reply, bytes}, zero_copy.output);
-      if (reply != kNowhere) {
+      reply = peer_->WritableAddressOf({zero_copy.reply, bytes}, zero_copy.output);
+      if (reply != kNoAddress) {
         replies_[sent_ % kDescriptors] = {sent_ + 1, {zero_copy.reply, bytes}};
-      } else if (place == kNowhere) {
+      } else if (remote_address == kNoAddress) {
         reply = kSameSlot;
         slots_.InviteReply();
       }
     }
-    next_cell().places = {place, reply, zero_copy.copier, zero_copy.stores};
-    Publish(signature, bytes, place == kNowhere ? Payload::kStaged : Payload::kLent);
+    next_descriptor().addresses = {remote_address, reply, zero_copy.copier, zero_copy.stores};
+    Publish(signature, bytes, remote_address == kNoAddress ? Payload::kStaged : Payload::kZeroCopy);
     return true;
   }
 
   void Publish(const Signature& signature, size_t bytes, Payload payload) {
-    next_cell().slot = payload == Payload::kInYourSlot ? reply_slot_ : slots_.reserved();
-    PublishDescriptor(next_cell(), signature, bytes, payload);
+    next_descriptor().slot = payload == Payload::kInYourSlot ? reply_slot_ : slots_.reserved();
+    PublishDescriptor(next_descriptor(), signature, bytes, payload);
     if (payload == Payload::kStaged) slots_.Commit(bytes);
   }
 
@@ -138,7 +139,7 @@ class DmaLink final : public ShmLink {
         into.size() == descriptor.bytes && descriptor.signature == expected ? into.data() : nullptr;
     message_.data = nullptr;
     if (descriptor.payload == Payload::kStaged) {
-      message_.data = slots_.Peers(descriptor.slot);
+      message_.data = slots_.PeerSlot(descriptor.slot);
       // These misses then overlap with the caller's checks.
       for (size_t at = 0; at < std::min<size_t>(descriptor.bytes, kPrefetchBytes);
            at += kCacheLine) {
@@ -147,21 +148,22 @@ class DmaLink final : public ShmLink {
     } else if (descriptor.payload == Payload::kInYourSlot) {
       // The slot is about to be filled again, so its lines should come back for good.
       std::byte* slot = slots_.Own(descriptor.slot);
-      if (claimed_to_ == nullptr && to != nullptr && CopyAndClaim(to, slot, descriptor.bytes))
+      if (claimed_to_ == nullptr && to != nullptr &&
+          CopyAndPrefetchForWrite(to, slot, descriptor.bytes))
         claimed_to_ = to;
       message_.data = claimed_to_ == nullptr ? slot : claimed_to_;
-    } else if (descriptor.payload == Payload::kLent) {
+    } else if (descriptor.payload == Payload::kZeroCopy) {
       message_.data = transfers_->Receive(descriptor, to);
       if (message_.data == nullptr) return false;
     }
-    const uint64_t reply = descriptor.places.reply;
+    const uint64_t reply = descriptor.addresses.reply;
     reply_slot_ = reply == kSameSlot ? descriptor.slot : kNoSlot;
     if (reply == kSameSlot) {
-      message_.reply = slots_.Peers(descriptor.slot);
+      message_.reply = slots_.PeerSlot(descriptor.slot);
       return true;
     }
-    if (reply != kNowhere) message_.reply = peer_->AddressOf(reply, descriptor.bytes);
-    message_.zero_copy = descriptor.payload == Payload::kLent || message_.reply != nullptr;
+    if (reply != kNoAddress) message_.reply = peer_->AddressOf(reply, descriptor.bytes);
+    message_.zero_copy = descriptor.payload == Payload::kZeroCopy || message_.reply != nullptr;
     return !failed();
   }
 
@@ -176,7 +178,7 @@ class DmaLink final : public ShmLink {
 
 }  // namespace
 
-std::unique_ptr<Link> DmaTransport::Connect(LinkConnector& connector, const LinkSpec& spec) const {
+std::unique_ptr<Link> ConnectDma(LinkConnector& connector, const LinkSpec& spec) {
   if (spec.gpu != nullptr) return ConnectGpuDma(connector, spec);
   return std::make_unique<DmaLink>(connector, spec);
 }
