@@ -29,11 +29,14 @@ constexpr int kMostQueriesPerPeer = 4;
 Stall* CommHealth::OpenStall(const Call& call, const WaitReason& reason, Clock::time_point since) {
   const std::lock_guard lock(mutex_);
   service_.probe();
-  return &stalls_.emplace_back(Stall{.health = this,
-                                     .id = RandomId(),
-                                     .call = call,
-                                     .since = since,
-                                     .wait_reason = {.kind = reason.kind, .peer = reason.peer}});
+  Stall& stall = stalls_.emplace_back();
+  stall.health = this;
+  stall.id = RandomId();
+  stall.call = call;
+  stall.since = since;
+  stall.wait_reason.kind = reason.kind;
+  stall.wait_reason.peer = reason.peer;
+  return &stall;
 }
 
 void CommHealth::CloseStall(const Stall& stall) {
@@ -52,17 +55,10 @@ bool CommHealth::UpdateStall(Stall& stall, const WaitReason& reason, Clock::time
   const uint64_t progress = link == nullptr ? history.endings() : link->traffic().moved();
   const bool same = link == stall.wait_reason.link && reason.peer == stall.wait_reason.peer;
   if (!same || progress != stall.progress) {
-    const bool moved = same || stall.queued();
-    stall = {.health = this,
-             .id = stall.id,
-             .call = stall.call,
-             .since = moved ? now : stall.since,
-             .warned = stall.warned,
-             .diagnosed = stall.diagnosed,
-             .listed_at = stall.listed_at,
-             .queued_behind = std::move(stall.queued_behind),
-             .link_is_socket = link != nullptr && link->needs_polling(),
-             .progress = progress};
+    if (same || stall.queued()) stall.since = now;
+    static_cast<LinkFindings&>(stall) = LinkFindings();
+    stall.link_is_socket = link != nullptr && link->needs_polling();
+    stall.progress = progress;
   }
   stall.wait_reason = reason;
   stall.wait_reason.link = link;

@@ -10,27 +10,16 @@ namespace hcclx::health {
 
 class CommHealth;
 
-// Guarded by its communicator's mutex. Times are those of CoarseNow.
-struct Stall {
-  // What the peer's latest answer showed.
-  struct PeerState {
-    wire::Wait wait;        // Only its chain is set.
-    bool absent = false;    // The peer itself has not made the call.
-    bool stuck = false;     // Bytes that the peer has sent do not arrive.
-    bool deadlock = false;  // The chain is a cycle of certain hops.
-  };
+// What the peer's latest answer showed.
+struct PeerState {
+  wire::Wait wait;        // Only its chain is set.
+  bool absent = false;    // The peer itself has not made the call.
+  bool stuck = false;     // Bytes that the peer has sent do not arrive.
+  bool deadlock = false;  // The chain is a cycle of certain hops.
+};
 
-  CommHealth* health = nullptr;
-  uint64_t id = 0;
-  Call call;
-  Clock::time_point since;
-  bool warned = false;
-  bool diagnosed = false;       // Its failure is on its way.
-  Clock::time_point listed_at;  // Only the thread that runs the call uses this one.
-  std::vector<QueuedCall> queued_behind;
-
-  // These start afresh when the call waits for another link.
-  WaitReason wait_reason;
+// What is known of the link that a call waits for. It starts afresh with another link.
+struct LinkFindings {
   bool link_is_socket = false;
   uint64_t progress = 0;  // Of the link, or of the calls that this one is queued behind.
   std::optional<CallMismatch> mismatch;
@@ -41,6 +30,19 @@ struct Stall {
   Clock::time_point asked_at;
   Clock::time_point answered_at;  // When the latest answered query was asked.
   bool asking = false;
+};
+
+// Guarded by its communicator's mutex. Times are those of CoarseNow.
+struct Stall : LinkFindings {
+  CommHealth* health = nullptr;
+  uint64_t id = 0;
+  Call call;
+  Clock::time_point since;
+  bool warned = false;
+  bool diagnosed = false;       // Its failure is on its way.
+  Clock::time_point listed_at;  // Only the thread that runs the call uses this one.
+  std::vector<QueuedCall> queued_behind;
+  WaitReason wait_reason;
 
   bool queued() const { return wait_reason.kind == WaitReason::Kind::kQueued; }
 };
@@ -56,6 +58,6 @@ struct LocalView {
 
 // Extends the peer's own chain of waits, or finds the cause in the peer. `reply` is null if it
 // gave none.
-Stall::PeerState InterpretReply(const LocalView& here, const wire::Reply* reply);
+PeerState InterpretReply(const LocalView& here, const wire::Reply* reply);
 
 }  // namespace hcclx::health

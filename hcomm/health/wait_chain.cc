@@ -11,8 +11,8 @@ namespace {
 constexpr char kCycle[] =
     "the waits close into a cycle; make these calls in the same order on every rank";
 
-Stall::PeerState ChainEndingIn(const Stall& stall, const std::string& text) {
-  Stall::PeerState peer_state;
+PeerState ChainEndingIn(const Stall& stall, const std::string& text) {
+  PeerState peer_state;
   wire::Hop& hop = *peer_state.wait.add_chain();
   hop.set_text(text);
   hop.add_stalls(stall.id);
@@ -41,9 +41,9 @@ std::string StuckLink(const LocalView& here, uint64_t bytes) {
 }
 
 // The peer is held up in this collective or an earlier one, so its cause is ours.
-Stall::PeerState JoinChain(const LocalView& here, const wire::Wait& theirs,
-                           const wire::LinkStats& their_stats) {
-  Stall::PeerState peer_state;
+PeerState JoinChain(const LocalView& here, const wire::Wait& theirs,
+                    const wire::LinkStats& their_stats) {
+  PeerState peer_state;
   const bool cycle = Extend(peer_state.wait, theirs, here.stall.id);
   // No schedule deadlocks, so a cycle within one collective has a bad link in it.
   if (cycle && peer_state.wait.chain_size() == 1 && here.stall.link_is_socket) {
@@ -59,7 +59,7 @@ Stall::PeerState JoinChain(const LocalView& here, const wire::Wait& theirs,
 
 }  // namespace
 
-Stall::PeerState InterpretReply(const LocalView& here, const wire::Reply* reply) {
+PeerState InterpretReply(const LocalView& here, const wire::Reply* reply) {
   const Stall& stall = here.stall;
   const std::string peer = here.namer.Name(stall.wait_reason.peer);
   if (stall.wait_reason.kind == WaitReason::Kind::kBufferFull) {
@@ -82,7 +82,7 @@ Stall::PeerState InterpretReply(const LocalView& here, const wire::Reply* reply)
   const bool message = stall.call.is_p2p();
   if (stall.wait_reason.kind == WaitReason::Kind::kReceiving && stall.link_is_socket &&
       their_stats.wire_sent() > here.stats.wire_received()) {
-    Stall::PeerState peer_state =
+    PeerState peer_state =
         ChainEndingIn(stall, StuckLink(here, their_stats.wire_sent() - here.stats.wire_received()));
     peer_state.stuck = true;
     return peer_state;
@@ -103,7 +103,7 @@ Stall::PeerState InterpretReply(const LocalView& here, const wire::Reply* reply)
                         stall.call.receives ? "send" : "receive");
   if (report == nullptr) text = absl::StrCat(peer, " has not created the communicator");
 
-  Stall::PeerState peer_state;
+  PeerState peer_state;
   const wire::Wait& elsewhere = reply->elsewhere();
   if (!elsewhere.chain().empty()) {
     peer_state = ChainEndingIn(

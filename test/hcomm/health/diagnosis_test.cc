@@ -24,6 +24,11 @@ Call CallOf(Operation operation, uint64_t count = 8) {
 class Diagnosis : public testing::Test {
  protected:
   Diagnosis() {
+    stall_.id = 42;
+    stall_.call = CallOf(Operation::kAllReduce);
+    stall_.since = kStart;
+    stall_.wait_reason.kind = Kind::kReceiving;
+    stall_.wait_reason.peer = 1;
     for (const uint32_t rank : job_ranks_)
       peers_.members.push_back({.host_name = "h", .pid = 100 + rank});
   }
@@ -62,10 +67,7 @@ class Diagnosis : public testing::Test {
   bootstrap::PeerTable peers_;
   const std::vector<uint32_t> job_ranks_ = {0, 1, 2, 3};
   FailureState state_ = {{peers_, job_ranks_}, 7};
-  Stall stall_ = {.id = 42,
-                  .call = CallOf(Operation::kAllReduce),
-                  .since = kStart,
-                  .wait_reason = {.kind = Kind::kReceiving, .peer = 1}};
+  Stall stall_;
   wire::LinkStats stats_;
   StallSnapshot snapshot_ = {stall_, state_, 0, 600s, 30s, false, true};
 };
