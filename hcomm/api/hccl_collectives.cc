@@ -220,38 +220,41 @@ absl::Status AllToAllVC(const void* sendBuf, const void* sendCountMatrix, HcclDa
 
 extern "C" {
 
-HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType,
-                         HcclReduceOp op, HcclComm comm, aclrtStream stream) {
+[[gnu::flatten]] HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count,
+                                          HcclDataType dataType, HcclReduceOp op, HcclComm comm,
+                                          aclrtStream stream) {
   return HcclCall(__func__, [&] {
     return EvenCollective<kAllReduce>({sendBuf, recvBuf, count, dataType, op}, comm, stream);
   });
 }
 
-HcclResult HcclReduceScatter(void* sendBuf, void* recvBuf, uint64_t recvCount,
-                             HcclDataType dataType, HcclReduceOp op, HcclComm comm,
-                             aclrtStream stream) {
+[[gnu::flatten]] HcclResult HcclReduceScatter(void* sendBuf, void* recvBuf, uint64_t recvCount,
+                                              HcclDataType dataType, HcclReduceOp op, HcclComm comm,
+                                              aclrtStream stream) {
   return HcclCall(__func__, [&] {
     return EvenCollective<kReduceScatter>({sendBuf, recvBuf, recvCount, dataType, op}, comm,
                                           stream);
   });
 }
 
-HcclResult HcclReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType,
-                      HcclReduceOp op, uint32_t root, HcclComm comm, aclrtStream stream) {
+[[gnu::flatten]] HcclResult HcclReduce(void* sendBuf, void* recvBuf, uint64_t count,
+                                       HcclDataType dataType, HcclReduceOp op, uint32_t root,
+                                       HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
     return EvenCollective<kReduce>({sendBuf, recvBuf, count, dataType, op, root}, comm, stream);
   });
 }
 
-HcclResult HcclBroadcast(void* buf, uint64_t count, HcclDataType dataType, uint32_t root,
-                         HcclComm comm, aclrtStream stream) {
+[[gnu::flatten]] HcclResult HcclBroadcast(void* buf, uint64_t count, HcclDataType dataType,
+                                          uint32_t root, HcclComm comm, aclrtStream stream) {
   return HcclCall(__func__, [&] {
     return EvenCollective<kBroadcast>({buf, buf, count, dataType, {}, root}, comm, stream);
   });
 }
 
-HcclResult HcclAllGather(void* sendBuf, void* recvBuf, uint64_t sendCount, HcclDataType dataType,
-                         HcclComm comm, aclrtStream stream) {
+[[gnu::flatten]] HcclResult HcclAllGather(void* sendBuf, void* recvBuf, uint64_t sendCount,
+                                          HcclDataType dataType, HcclComm comm,
+                                          aclrtStream stream) {
   return HcclCall(__func__, [&] {
     return EvenCollective<kAllGather>({sendBuf, recvBuf, sendCount, dataType}, comm, stream);
   });
