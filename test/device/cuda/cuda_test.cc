@@ -262,6 +262,7 @@ TEST(Memory, WhatPeersHadOpenGoesBackToTheDriver) {
       for (int round = 0; round < 2; ++round, rank.Barrier()) Available();
       return Available();
     };
+    RunAndVerify({{.count = 2 * kMiB}}, rank);  // The links keep their slots.
     const size_t before = settled();
     for (uint64_t seed = 0; seed < 8; ++seed)
       RunAndVerify({{.count = 2 * kMiB, .seed = seed}}, rank);
@@ -305,6 +306,9 @@ TEST(Faults, ALostRankIsNamedAndHoldsNeitherTheGpuNorItsMemory) {
     HcclComm survivors = nullptr;
     EXPECT_OK(HcclxCommShrink(rank.comm, 60'000, &survivors));
     RunAndVerify({{.count = kMiB}}, survivors, rank.stream);
+    // Links keep their slots until they are replaced or destroyed.
+    EXPECT_OK(HcclCommResume(survivors));
+    EXPECT_OK(HcclCommDestroy(std::exchange(rank.comm, nullptr)));
     for (int round = 0; round < 2; ++round) {
       EXPECT_OK(HcclxHostBarrier(survivors, 60'000));
       Available();

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "test/support/checked_call.h"
+#include "test/support/device.h"
 
 namespace hcclx::test {
 namespace {
@@ -46,6 +47,7 @@ TEST(UnseenMismatch, IsFoundByTheHeartbeat) {
 }
 
 TEST(UnseenMismatch, IsFoundByTheLastDestroy) {
+  HOST_DEVICES_ONLY("a root on a GPU waits for its receivers");
   for (const bool extra_call : {false, true}) {
     for (const uint32_t last : {0, 1}) {
       RunJob({2, kProcesses}, [&](Rank& rank) {

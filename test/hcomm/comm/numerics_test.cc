@@ -111,6 +111,7 @@ TEST(Config, ASubCommunicatorKeepsToItsOwnBufferSize) {
     RunAndVerify({{Operator::kAlltoAll, 300'000}}, SplitAll(rank, 1, config), rank.stream);
     const uint64_t small = LinkMappingBytes();
     EXPECT_LE(small, 1 << 20);
+    rank.Barrier();  // A peer's next call opens links at both ends.
     RunAndVerify({{Operator::kAlltoAll, 300'000}}, rank);
     EXPECT_GT(LinkMappingBytes() - small, 1 << 20);
     rank.Barrier();

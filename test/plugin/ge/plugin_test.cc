@@ -161,6 +161,9 @@ TEST(Plugin, APodsRanksAreToldApartByDeviceAndARankIdWins) {
       EXPECT_EQ(id, expected);
       OK(Finalize());
       options["ge.exec.rankId"] = rank.identity();
+      // The processes swap ranks, and a rank that is still held would count as a duplicate.
+      rank.Signal("ended" + rank.identity());
+      rank.Await("ended" + std::to_string(1 - rank.id));
     }
   });
 }
