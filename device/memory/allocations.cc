@@ -114,8 +114,9 @@ void InChild() {
   forking->mutex.unlock();
 }
 
-[[maybe_unused]] const int kForkHook = pthread_atfork(
-    BeforeFork, [] { forking->mutex.unlock(); }, InChild);
+void InParent() { forking->mutex.unlock(); }
+
+[[maybe_unused]] const int kForkHook = pthread_atfork(BeforeFork, InParent, InChild);
 
 }  // namespace
 

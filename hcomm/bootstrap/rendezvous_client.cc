@@ -91,7 +91,7 @@ class Client {
     if (request_.lock_name.empty()) return;
     const transport::Address address = {.local_name = request_.lock_name};
     absl::StatusOr<Fd> lock = transport::Listen(address);
-    if (lock.ok()) bootstrap_.rank_lock = *std::move(lock);
+    if (lock.ok()) bootstrap_.rank_lock = std::move(*lock);
     // Any other failure recurs when this rank joins, where the others hear of it.
     if (HcclCodeOf(lock.status()) != HCCL_E_AGAIN) return;
     const auto introduce = [this](transport::FramedConnection& holder) {

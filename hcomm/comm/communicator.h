@@ -91,7 +91,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   absl::Status SubmitWork(Sink& sink, bool try_inline, Args&&... args);
   template <typename Arguments, typename... Owned>
   absl::Status Defer(CallBatch& batch, Stream& stream, const Arguments& arguments,
-                     std::shared_ptr<Owned>... owned);
+                     const std::shared_ptr<Owned>&... owned);
   void RecordEmptyCollective(Operation operation);
   void LogEntry(const Call& call, absl::string_view algorithm) const;
 

@@ -113,7 +113,7 @@ absl::Status Communicator::Submit(const Transfer& transfer, Sink&& sink) {
 template <typename Arguments, typename... Owned>
 [[gnu::noinline]] absl::Status Communicator::Defer(CallBatch& batch, Stream& stream,
                                                    const Arguments& arguments,
-                                                   std::shared_ptr<Owned>... owned) {
+                                                   const std::shared_ptr<Owned>&... owned) {
   if (!ready()) return RejectionStatus();
   batch.Add(&stream, &lock_,
             [self = shared_from_this(), arguments, owned..., &stream,

@@ -41,6 +41,8 @@ std::string WriteTable(const Job& job) {
   static int tables = 0;
   const std::string name = "hcclx-" + std::to_string(getpid()) + "-" + std::to_string(++tables);
   std::string path = testing::TempDir() + name + ".json";
+  // The default port is among those that any other program's connection may take.
+  const int port = 20'000 + getpid() % 10'000;
   std::ofstream file(path);
   file << R"({"version": "1.0", "status": "completed", "server_list": [)";
   for (uint32_t server = 0; server < job.servers; ++server) {
@@ -48,7 +50,7 @@ std::string WriteTable(const Job& job) {
          << server << R"(", "device": [)";
     for (uint32_t rank = server; rank < job.size; rank += job.servers) {
       file << (rank > server ? "," : "") << R"({"device_id": ")" << rank << R"(", "rank_id": ")"
-           << rank << R"("})";
+           << rank << R"(", "host_port": ")" << port << R"("})";
     }
     file << "]}";
   }

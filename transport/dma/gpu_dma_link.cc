@@ -1,5 +1,6 @@
 #include "transport/transport.h"
 
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -123,8 +124,7 @@ class GpuDmaLink final : public ShmLink {
                        std::shared_ptr<std::byte>& open) {
     if (remote_address.id == 0) return nullptr;
     if (resources_.peer_arena == nullptr) {
-      return reinterpret_cast<std::byte*>(
-          remote_address.offset);  // NOLINT(performance-no-int-to-ptr)
+      return std::bit_cast<std::byte*>(remote_address.offset);
     }
     const absl::StatusOr<std::shared_ptr<std::byte>> address = Import(remote_address, bytes);
     // A peer that has given up may free what it offered. BeginPeerAccess then refuses the message.

@@ -2,6 +2,7 @@
 #pragma once
 
 // Boost 1.74 forgets <utility>, and does not know that Clang has standard coroutines.
+#include <tuple>
 #include <utility>
 #define BOOST_ASIO_HAS_CO_AWAIT 1
 #define BOOST_ASIO_HAS_STD_COROUTINE 1
@@ -42,7 +43,7 @@ class Socket : public asio::generic::stream_protocol::socket {
     error_code ignored;
     release(ignored);
     if (fd) assign({AF_UNSPEC, 0}, fd.get());
-    non_blocking(true, ignored);
+    std::ignore = non_blocking(true, ignored);
     return std::exchange(fd_, std::move(fd));
   }
 

@@ -117,7 +117,8 @@ absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {
   asio::io_context context;
   error_code error;
   std::vector<std::string> ips;
-  for (const auto& found : tcp::resolver(context).resolve(host, "0", {}, error)) {
+  for (const auto& found :
+       tcp::resolver(context).resolve(host, "0", tcp::resolver::numeric_service, error)) {
     ips.push_back(found.endpoint().address().to_string());
   }
   if (error) return Error(HCCL_E_TCP_CONNECT, "cannot resolve \"", host, "\": ", error.message());

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -30,10 +31,17 @@ def leave_descriptors(rank, count):
     resource.prlimit(rank.pid, resource.RLIMIT_NOFILE, (limit, limit))
 
 
+@pytest.fixture
+def no_ubsan(build_dir):
+    if re.search(r"HCCLX_SANITIZE:STRING=.*undefined", (build_dir / "CMakeCache.txt").read_text()):
+        pytest.skip("UndefinedBehaviorSanitizer opens pipes of its own, to check pointers")
+
+
 def tell_init(ranks, info):
     ranks.tell(f"init size={len(ranks)} rank={{rank}} info={info}")
 
 
+@pytest.mark.usefixtures("no_ubsan")
 def test_a_closed_stderr_is_never_taken(scripted_ranks, transport, tmp_path, sanitized):
     ranks = scripted_ranks(
         [Wrapper("sh", "-c", 'exec "$0" 2>&-')] * 3, HCCLX_TRACE=tmp_path / "trace"
@@ -65,6 +73,7 @@ def test_the_soft_limit_on_descriptors_is_raised(scripted_ranks):
     ranks.join().succeed("alltoall")
 
 
+@pytest.mark.usefixtures("no_ubsan")
 def test_the_rendezvous_runs_out_of_descriptors(scripted_ranks):
     ranks = scripted_ranks(12)
     info = ranks[0].run("rootinfo").text
@@ -75,6 +84,7 @@ def test_the_rendezvous_runs_out_of_descriptors(scripted_ranks):
         assert reply.blames(ranks[0]) or reply.blames(), reply
 
 
+@pytest.mark.usefixtures("no_ubsan")
 def test_a_joining_rank_runs_out_of_descriptors(scripted_ranks):
     ranks = scripted_ranks(3)
     info, _, _ = ranks.succeed("rootinfo")
@@ -85,6 +95,7 @@ def test_a_joining_rank_runs_out_of_descriptors(scripted_ranks):
 
 @pytest.mark.parametrize("poor", [0, 3])
 @pytest.mark.parametrize("first", ["poor", "others"])
+@pytest.mark.usefixtures("no_ubsan")
 def test_a_running_rank_runs_out_of_descriptors(job, transport, poor, first, sanitized):
     ranks = job(4)
     ranks.succeed("hostbarrier")

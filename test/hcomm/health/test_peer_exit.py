@@ -225,7 +225,8 @@ def test_an_idle_job_is_quiet_whatever_its_size(job, unsanitized):
 
 
 def test_forks_and_signals_harm_nobody(job, transport):
-    ranks = job(3)
+    # In a child, what only the parent's service thread points to looks like a leak.
+    ranks = job(3, ASAN_OPTIONS="detect_leaks=0")
     ranks.succeed("allreduce")
     ranks.succeed("fork")
     ranks.succeed("interrupts")

@@ -319,7 +319,7 @@ TEST_P(LinkContract, WhenOversubscribedAWaitForTheNetworkSleeps) {
   EXPECT_LT(looks, 5000);
 }
 
-HostGpu gpu;
+HostGpu gpu;  // NOLINT(bugprone-throwing-static-initialization)
 INSTANTIATE_TEST_SUITE_P(, LinkContract, testing::ValuesIn(Backends({nullptr, &gpu})),
                          NameOfBackend);
 
