@@ -47,16 +47,12 @@ absl::StatusOr<config::Settings> SettingsWith(const HcomInitConfig* config) {
   return settings;
 }
 
-absl::StatusOr<int32_t> CurrentPhysicalDevice() {
-  HCCLX_ASSIGN_OR_RETURN(const auto context, context::CurrentContext());
-  return context->physical_device;
-}
-
 absl::Status InitByTable(const bootstrap::RankTable& table, absl::string_view identity,
                          const config::Settings& settings) {
   for (const std::string& warning : table.warnings) Log(LogLevel::kWarning, warning);
-  HCCLX_ASSIGN_OR_RETURN(const int32_t device, CurrentPhysicalDevice());
-  HCCLX_ASSIGN_OR_RETURN(const uint32_t rank, bootstrap::RankOfIdentity(table, identity, device));
+  HCCLX_ASSIGN_OR_RETURN(const auto context, context::CurrentContext());
+  HCCLX_ASSIGN_OR_RETURN(const uint32_t rank,
+                         bootstrap::RankOfIdentity(table, identity, context->physical_device));
   HCCLX_ASSIGN_OR_RETURN(const bootstrap::RendezvousSpec rendezvous,
                          bootstrap::RendezvousFromTable(table, rank, settings));
   return graph::HcomWorld::Get().Create(rendezvous, settings);
@@ -152,8 +148,8 @@ HcclResult HcomInitByMasterInfo(const char* masterIp, const char* masterPort,
     } else {
       HCCLX_ASSIGN_OR_RETURN(on_chief_host, IsThisHost(rendezvous.host, settings));
     }
-    HCCLX_ASSIGN_OR_RETURN(const int32_t device, CurrentPhysicalDevice());
-    rendezvous.hosts = on_chief_host && device == chief_device;
+    HCCLX_ASSIGN_OR_RETURN(const auto context, context::CurrentContext());
+    rendezvous.hosts = on_chief_host && context->physical_device == chief_device;
     return graph::HcomWorld::Get().Create(rendezvous, settings);
   });
 }

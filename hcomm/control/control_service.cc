@@ -131,8 +131,8 @@ std::shared_ptr<CommHealth> ControlService::Open(Membership membership, Duration
 }
 
 void ControlService::Close(CommHealth& health) {
-  if (!health.Close()) return;
-  ProcessWide<health::ProcessRegistry>().Remove(health);
+  if (health.closed()) return;
+  health.Close(ProcessWide<health::ProcessRegistry>().Remove(health));
   reactor_.Post([this, id = health.membership.id] {
     registry_.Retire(id);
     link_connector_.Forget(id);

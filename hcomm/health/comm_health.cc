@@ -93,9 +93,9 @@ wire::CommFailure CommHealth::NewFailure(HcclResult code, absl::string_view text
   failure.set_communicator(membership.id);
   failure.set_code(code);
   failure.set_text(std::string(text));
-  failure.set_from_sequence(std::max(history.completed(TrafficClass::kCollective),
-                                     history.completed(TrafficClass::kBarrier)) +
-                            1);
+  using enum TrafficClass;
+  failure.set_from_sequence(1 +
+                            std::max(history.completed(kCollective), history.completed(kBarrier)));
   return failure;
 }
 
@@ -138,11 +138,11 @@ std::optional<wire::CommFailure> CommHealth::FailureOfExitedPeer() const {
                     state_.Explain(failed_peer == nullptr ? state_.exits.front() : *failed_peer));
 }
 
-bool CommHealth::Close() {
+void CommHealth::Close(bool cut_short) {
   const std::lock_guard lock(mutex_);
   links_ = {};
-  needs_check_ = true;
-  return !std::exchange(closed_, true);
+  needs_check_ = closed_ = true;
+  cut_short_ = cut_short;
 }
 
 bool CommHealth::closed() const {

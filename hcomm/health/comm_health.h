@@ -74,8 +74,8 @@ class CommHealth {
   void Accept(uint32_t rank, const wire::Reply& reply);
   // A failure that blames the first member to have gone, if any has.
   std::optional<wire::CommFailure> FailureOfExitedPeer() const;
-  // Calls that still run fail. False if it was closed already.
-  bool Close();
+  // Calls that still run fail. A program that an error has `cut_short` may have made fewer calls.
+  void Close(bool cut_short);
   bool closed() const;
 
   // The link stays valid until Close. Only its traffic() is read.
@@ -152,6 +152,7 @@ class CommHealth {
 
   mutable std::mutex mutex_;
   bool closed_ = false;
+  bool cut_short_ = false;
   FailureState state_;
   std::vector<LinkEntry> links_;
   std::list<Stall> stalls_;

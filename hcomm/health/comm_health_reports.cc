@@ -47,6 +47,7 @@ wire::Report CommHealth::Report(const wire::Query& query) const {
   report.set_communicator(membership.id);
   report.set_rank(membership.rank);
   report.set_closed(closed_);
+  report.set_cut_short(cut_short_);
   if (state_.failure) *report.mutable_failure() = *state_.failure;
   report.set_issued(history.issued());
   if (const Clock::time_point entered = entered_host_barrier; entered != kNever) {
@@ -162,6 +163,7 @@ CommHealth::Difference CommHealth::CompareCalls(std::vector<wire::Report> report
   for (const ExitRecord& exited : state_.exits) {
     if (const wire::Report* report = FindReport(exited.peer_exit.reports(), membership.id)) {
       reports.emplace_back(*report).set_closed(true);
+      if (!exited.peer_exit.last_error().empty()) reports.back().set_cut_short(true);
     }
   }
   const std::vector<Call> calls = Calls();
@@ -175,6 +177,7 @@ CommHealth::Difference CommHealth::CompareCalls(std::vector<wire::Report> report
   for (const wire::Report& report : reports) {
     const uint64_t issued = history.issued();
     if (!closed_ || !report.closed() || report.issued() == issued) continue;
+    if (report.issued() < issued ? report.cut_short() : cut_short_) continue;
     return {
         .failure = NewFailure(
             HCCL_E_PARA, absl::StrCat("the ranks disagree on the number of collectives: ",

@@ -24,10 +24,12 @@ class ProcessRegistry {
     refusals_.erase(health.device());
   }
 
-  void Remove(const CommHealth& health) {
+  // True if a call of its rank has failed, on any communicator.
+  bool Remove(const CommHealth& health) {
     const std::lock_guard lock(mutex_);
     std::erase(communicators_, &health);
     closed_calls_[health.device()] += health.history.added();
+    return !last_errors_[health.device()].empty();
   }
 
   void SetLastError(int32_t device, std::string text) {

@@ -1,6 +1,7 @@
 #include "test/mixer/blame.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace hcclx::test::mixer {
 namespace {
@@ -43,6 +44,8 @@ const char* FindWrongBlame(const Scenario& scenario, const Diagnosis& diagnosis)
     if (says("queued behind")) return nullptr;
     bystanders = 0;
   }
+  // Two neighbours compare their counts as they leave, and cannot tell which is right.
+  if (says("number of collectives") && std::has_single_bit(bystanders)) bystanders = 0;
   // A rank that was given up may hear of it from a peer that has left since.
   if (scenario.fault == Fault::kLongStop && diagnosis.reporter == scenario.culprit) bystanders = 0;
 

@@ -56,6 +56,17 @@ def test_ranks_that_only_sent_learn_by_their_next_call(job, transport):
     ranks.blame(*ranks, saying=["the root", "broadcast 2"])
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_rank_that_an_error_stopped_may_have_made_fewer_calls(job, first):
+    ranks = job(2)
+    ranks.split("other", 0, 1)
+    ranks.only(0).succeed("broadcast count=4 comm=other")
+    ranks.tell("allreduce count=1{rank}")
+    ranks.blame(*ranks, saying=["the count"])
+    ranks.only(first).succeed("destroy comm=other")
+    ranks.but(first).succeed("destroy comm=other")
+
+
 @pytest.mark.parametrize("attempt", range(4))
 def test_ranks_that_only_sent_and_exit_together_log_it(job, attempt):
     ranks = job(2)
