@@ -87,23 +87,22 @@ void StallProber::CompareLastCalls(const std::shared_ptr<CommHealth>& health,
           ring_.ReplayFailures(*health);
           const CommHealth::Difference difference = health->CompareCalls(reports);
           if (!difference.failure) return done();
-          if (difference.mismatch_report) ReportMismatch(*difference.mismatch_report);
-          AwaitFailure(
-              health, *difference.failure,
-              After(difference.mismatch_report ? kComparisonLimit + kComparisonRound : Duration()),
-              done);
+          const Duration wait = kComparisonLimit + kComparisonRound;
+          AwaitFailure(health, difference, After(difference.mismatch_report ? wait : 0ms), done);
         });
       });
 }
 
 void StallProber::AwaitFailure(const std::shared_ptr<CommHealth>& health,
-                               const wire::CommFailure& fallback, Deadline deadline,
+                               const CommHealth::Difference& fallback, Deadline deadline,
                                const std::function<void()>& done) {
   if (!ring_.has_failed(health->membership.id) && Clock::now() < deadline) {
+    // Again and again, because the rank that compares may leave before it has finished.
+    if (fallback.mismatch_report) ReportMismatch(*fallback.mismatch_report);
     return reactor_.After(kComparisonPause,
                           [=, this] { AwaitFailure(health, fallback, deadline, done); });
   }
-  ring_.Publish(fallback);
+  ring_.Publish(*fallback.failure);
   done();
 }
 

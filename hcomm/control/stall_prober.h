@@ -37,8 +37,9 @@ class StallProber {
  private:
   void Wake();
   void ReportMismatch(const wire::MismatchReport& mismatch_report);
-  void AwaitFailure(const std::shared_ptr<CommHealth>& health, const wire::CommFailure& fallback,
-                    Deadline deadline, const std::function<void()>& done);
+  void AwaitFailure(const std::shared_ptr<CommHealth>& health,
+                    const CommHealth::Difference& fallback, Deadline deadline,
+                    const std::function<void()>& done);
   void KeepDraining(uint64_t communicator, uint32_t peer, Clock::time_point moved_at);
   void Run(const std::shared_ptr<CommHealth>& health, const CommHealth::PeerQuery& peer_query);
   void CompareAllRanks(const wire::MismatchReport& mismatch_report, Deadline deadline);
