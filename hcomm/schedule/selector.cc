@@ -225,14 +225,6 @@ Algorithm Select(const Request& request, const Topology& topology, const Machine
     });
   };
   if (request.inexact) {
-    // Among so few servers doubling saves at most one message, and its order would cost far ones a
-    // hop.
-    const size_t servers = topology.servers().size();
-    if (servers > 1 && servers <= 4 && request.forced == config::Families()) {
-      std::erase_if(candidates, [](Algorithm algorithm) {
-        return FamiliesOf(algorithm).outer == config::Family::kDoubling;
-      });
-    }
     const Machine nominal = {.inside = machine.inside,
                              .ranks_per_core = request.ignore_cores ? 1 : machine.ranks_per_core};
     const Algorithm order = SummationOrderOf(fastest_on(nominal), topology);

@@ -156,12 +156,12 @@ def compare(tmp_path, source_dir, build_dir):
     return results
 
 
-def test_far_hosts_sum_rightly_in_one_hop_or_with_the_fewest_bytes(compare):
+def test_far_hosts_sum_rightly_and_in_the_order_that_near_hosts_use(compare):
     require_namespaces("ip", "tuntap", "add", "probe", "mode", "tap")
     # The larger size is two tiles and a bit of the size that far hosts use.
     results = compare("--cases hosts-delay --sizes 8,33M --rounds 1")
     small, large = (m for m in results["measurements"] if m["contender"] == "hcclx")
-    assert (small["algorithm"], large["algorithm"]) == ("tree", "mesh+mesh")
+    assert (small["algorithm"], large["algorithm"]) == ("tree+H-D_R", "mesh+mesh")
     assert small["median_us"] > 1000, "the links have no delay"
 
 
