@@ -16,6 +16,7 @@
 #include "device/cuda/kernel.h"
 #include "device/gpu.h"
 #include "device/memory/free_space.h"
+#include "device/memory/gpu_memory.h"
 
 // kernel.cu, compiled for each architecture.
 extern "C" const unsigned long long hcclx_kernel_image[];
@@ -27,15 +28,9 @@ namespace {
 // Memory that kernels cannot reach passes through the GPU in pieces of this size.
 constexpr size_t kDetourBytes = 2 << 20;
 constexpr size_t kMostBlocks = 1 << 16;
+constexpr MemorySpace kScratch = MemorySpace::kScratch;
 
 CUdeviceptr Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-void* Swap(const Driver& driver, void* context) {
-  CUcontext previous = nullptr;
-  driver.cuCtxGetCurrent(&previous);
-  if (previous != context) driver.cuCtxSetCurrent(static_cast<CUcontext>(context));
-  return previous;
-}
 
 class CudaGpu final : public Gpu {
  public:
@@ -49,10 +44,11 @@ class CudaGpu final : public Gpu {
     HCCLX_RETURN_IF_ERROR(Check(driver_.cuDeviceGet(&device, ordinal), "find the GPU"));
     HCCLX_RETURN_IF_ERROR(
         Check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "create a context"));
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     CUmodule module = nullptr;
-    HCCLX_RETURN_IF_ERROR(Check(driver_.cuModuleLoadData(&module, hcclx_kernel_image),
-                                "load kernels (is the driver older than the toolkit?)"));
+    const CUresult loaded = driver_.cuModuleLoadData(&module, hcclx_kernel_image);
+    if (loaded == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) return DriverTooOld(device);
+    HCCLX_RETURN_IF_ERROR(Check(loaded, "load the kernels"));
     for (int type = 0; type < kKernels; ++type) {
       const std::string kernel = absl::StrCat(kKernelPrefix, type);
       HCCLX_RETURN_IF_ERROR(Check(
@@ -63,10 +59,10 @@ class CudaGpu final : public Gpu {
 
   void* context() const override { return context_; }
 
-  void* SwapContext(void* context) override { return Swap(driver_, context); }
+  void* SwapContext(void* context) override { return driver_.SwapContext(context); }
 
   absl::StatusOr<MemoryInfo> GetMemoryInfo() override {
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     MemoryInfo room{};
     HCCLX_RETURN_IF_ERROR(
         Check(driver_.cuMemGetInfo(&room.available, &room.total), "count memory"));
@@ -77,11 +73,13 @@ class CudaGpu final : public Gpu {
     if (to == from || bytes == 0) return absl::OkStatus();
     return OnQueue([&](Queue& queue) -> absl::Status {
       const CUdeviceptr target = Address(to), source = Address(from);
-      if (std::max(target, source) - std::min(target, source) >= bytes) {
-        return StartCopy(queue, to, from, bytes);
+      if (std::max(target, source) - std::min(target, source) >= bytes &&
+          !Inspect(to).InPoolOfAnother(ordinal_) && !Inspect(from).InPoolOfAnother(ordinal_)) {
+        return Check(driver_.cuMemcpyAsync(target, source, bytes, queue.stream), "copy");
       }
-      // CUDA has no memmove. A destination that overlaps the source's end goes back to front.
-      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes));
+      // CUDA has no memmove, and copies another GPU's pool only to or from a GPU. A destination
+      // that overlaps the source's end goes back to front.
+      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes, kScratch));
       for (size_t done = 0; done < bytes; done += kDetourBytes) {
         const size_t piece = std::min(kDetourBytes, bytes - done);
         const size_t at = target > source ? bytes - done - piece : done;
@@ -100,7 +98,7 @@ class CudaGpu final : public Gpu {
       };
       if (Inspect(to).type != CU_MEMORYTYPE_DEVICE) return HostDevice().Fill(to, value, bytes);
       if (KernelsReach(to)) return start(to, bytes);
-      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes));
+      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes, kScratch));
       HCCLX_RETURN_IF_ERROR(start(queue.detour.data(), kDetourBytes));
       for (size_t at = 0; at < bytes; at += kDetourBytes) {
         HCCLX_RETURN_IF_ERROR(StartCopy(queue, static_cast<char*>(to) + at, queue.detour.data(),
@@ -124,12 +122,12 @@ class CudaGpu final : public Gpu {
   }
 
   bool IsDriverMemory(const void* data) override {
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     return Inspect(data).type != 0;
   }
 
   absl::StatusOr<std::byte*> AllocateBlock(size_t bytes, bool pinned) override {
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     void* host = nullptr;
     CUdeviceptr gpu_memory = 0;
     constexpr unsigned kForEveryGpu = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
@@ -142,49 +140,35 @@ class CudaGpu final : public Gpu {
 
   void FreeBlock(std::byte* allocation, bool pinned) override {
     if (stuck_) return;
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     pinned ? driver_.cuMemFreeHost(allocation) : driver_.cuMemFree(Address(allocation));
   }
 
   absl::StatusOr<IpcHandle> Export(std::byte* allocation) override {
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     CUipcMemHandle handle{};
-    HCCLX_RETURN_IF_ERROR(Check(driver_.cuIpcGetMemHandle(&handle, Address(allocation)),
-                                "share memory (HCCLX_TRANSPORT=tcp needs none)"));
+    HCCLX_RETURN_IF_ERROR(
+        Check(driver_.cuIpcGetMemHandle(&handle, Address(allocation)), "share memory"));
     return std::bit_cast<IpcHandle>(handle);
   }
 
   absl::StatusOr<std::byte*> Import(const IpcHandle& handle) override {
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     CUdeviceptr address = 0;
     HCCLX_RETURN_IF_ERROR(
         Check(driver_.cuIpcOpenMemHandle(&address, std::bit_cast<CUipcMemHandle>(handle),
                                          CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
-              "open a peer's memory (for GPUs without peer access, set HCCLX_TRANSPORT=tcp)"));
+              "open a peer's memory"));
     return std::bit_cast<std::byte*>(address);
   }
 
   bool Close(std::byte* imported) override {
     if (stuck_) return false;
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     return driver_.cuIpcCloseMemHandle(Address(imported)) == CUDA_SUCCESS;
   }
 
  private:
-  // Makes our context the thread's for a while.
-  class Current {
-   public:
-    explicit Current(const CudaGpu& gpu)
-        : driver_(gpu.driver_), previous_(Swap(driver_, gpu.context_)) {}
-    ~Current() { Swap(driver_, previous_); }
-    Current(const Current&) = delete;
-    Current& operator=(const Current&) = delete;
-
-   private:
-    const Driver& driver_;
-    void* const previous_;
-  };
-
   // A CUDA stream and its working memory, in the hands of one thread at a time.
   struct Queue {
     CUstream stream = nullptr;
@@ -194,6 +178,11 @@ class CudaGpu final : public Gpu {
   };
 
   struct Memory {
+    // Pools and virtual memory belong to no context, and peer access does not cover them.
+    bool InPoolOfAnother(int gpu) const {
+      return type == CU_MEMORYTYPE_DEVICE && context == nullptr && ordinal != gpu;
+    }
+
     unsigned type = 0;  // Zero for memory that CUDA does not know.
     CUcontext context = nullptr;
     int ordinal = -1;
@@ -204,11 +193,21 @@ class CudaGpu final : public Gpu {
     return driver_.Check(result, absl::StrCat(doing, " on GPU ", ordinal_));
   }
 
+  absl::Status DriverTooOld(CUdevice device) const {
+    int major = 0, minor = 0;
+    driver_.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+    driver_.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
+    return AclError(ACL_ERROR_RT_NO_DEVICE, "this hcclx has no machine code for GPU ", ordinal_,
+                    ", and the driver is too old to compile it; install a driver for CUDA ",
+                    CUDA_VERSION / 1000, ".", CUDA_VERSION % 1000 / 10,
+                    ", or rebuild with -DHCCLX_CUDA_CODE=sm_", major, minor);
+  }
+
   // Lets `start` queue work, and waits for that even if it fails halfway.
   template <typename Start>
   absl::Status OnQueue(const Start& start) {
     if (stuck_) return Stuck();
-    const Current current(*this);
+    const ScopedContext current(driver_, context_);
     HCCLX_ASSIGN_OR_RETURN(Queue* const queue, TakeQueue());
     absl::Status status = start(*queue);
     HCCLX_RETURN_IF_ERROR(Await(*queue));  // A queue that failed is not used again.
@@ -244,6 +243,7 @@ class CudaGpu final : public Gpu {
       if (last_look) break;
     }
     stuck_ = true;
+    StopReusingGpuMemory();
     return Stuck();
   }
 
@@ -254,7 +254,16 @@ class CudaGpu final : public Gpu {
   }
 
   absl::Status StartCopy(const Queue& queue, void* to, const void* from, size_t bytes) const {
-    return Check(driver_.cuMemcpyAsync(Address(to), Address(from), bytes, queue.stream), "copy");
+    const Memory target = Inspect(to), source = Inspect(from);
+    if (!target.InPoolOfAnother(ordinal_) && !source.InPoolOfAnother(ordinal_)) {
+      return Check(driver_.cuMemcpyAsync(Address(to), Address(from), bytes, queue.stream), "copy");
+    }
+    HCCLX_ASSIGN_OR_RETURN(const Device* to_gpu, OpenGpu(target.ordinal, patience_));
+    HCCLX_ASSIGN_OR_RETURN(const Device* from_gpu, OpenGpu(source.ordinal, patience_));
+    return Check(driver_.cuMemcpyPeerAsync(
+                     Address(to), static_cast<CUcontext>(to_gpu->context()), Address(from),
+                     static_cast<CUcontext>(from_gpu->context()), bytes, queue.stream),
+                 "copy another GPU's memory");
   }
 
   absl::Status StartKernel(Queue& queue, const Reduction& reduction, size_t count) {
@@ -269,7 +278,7 @@ class CudaGpu final : public Gpu {
     if (operands.size() <= ReduceArguments::kListed) {
       std::ranges::copy(operands, arguments.listed);
     } else {
-      HCCLX_RETURN_IF_ERROR(queue.table.Fit(*this, operands.size_bytes()));
+      HCCLX_RETURN_IF_ERROR(queue.table.Fit(*this, operands.size_bytes(), kScratch));
       HCCLX_RETURN_IF_ERROR(StartCopy(queue, queue.table.data(),
                                       static_cast<const void*>(operands.data()),
                                       operands.size_bytes()));
@@ -297,7 +306,7 @@ class CudaGpu final : public Gpu {
     }
     const size_t size = reduction.element_bytes, bytes = reduction.count * size;
     const size_t stride = std::min(kDetourBytes, RoundUp(bytes, kVectorBytes));
-    HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, far.size() * stride));
+    HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, far.size() * stride, kScratch));
     for (size_t at = 0; at < bytes; at += stride) {
       const size_t piece = std::min(stride, bytes - at);
       const auto copy = [&](bool sources) -> absl::Status {
@@ -348,8 +357,7 @@ class CudaGpu final : public Gpu {
     const Memory memory = Inspect(pointer);
     if (memory.type == CU_MEMORYTYPE_HOST) return IsMappedAsItIs(pointer);
     if (memory.type != CU_MEMORYTYPE_DEVICE) return false;
-    // Pools and virtual memory belong to no context, and peer access does not cover them.
-    if (memory.context == nullptr) return memory.ordinal == ordinal_;
+    if (memory.context == nullptr) return !memory.InPoolOfAnother(ordinal_);
     if (memory.context == context_) return true;
     const std::lock_guard lock(mutex_);
     const auto [peer, unknown] = peers_.try_emplace(memory.context);

@@ -51,6 +51,13 @@ absl::StatusOr<const Driver*> Driver::Open() {
   return &loaded.driver;
 }
 
+void* Driver::SwapContext(void* context) const {
+  CUcontext previous = nullptr;
+  cuCtxGetCurrent(&previous);
+  if (previous != context) cuCtxSetCurrent(static_cast<CUcontext>(context));
+  return previous;
+}
+
 absl::Status Driver::Check(CUresult result, absl::string_view doing) const {
   if (result == CUDA_SUCCESS) return absl::OkStatus();
   const char* text = nullptr;

@@ -10,6 +10,7 @@
 
 #include "device/check/mode.h"
 #include "device/check/race_checker.h"
+#include "device/memory/gpu_memory.h"
 
 namespace hcclx::device {
 namespace {
@@ -99,6 +100,20 @@ void Remember(KnownRange range) {
   known.ranges[0] = std::move(range);
 }
 
+// A GPU's driver may give the addresses of a freed block to the program. The driver is asked with
+// `lock` released.
+void ForgetIfReused(Table& table, std::unique_lock<std::mutex>& lock, const void* data) {
+  const auto freed = [&] {
+    const auto entry = table.Around(Number(data));
+    return entry != table.entries.end() && !entry->second.owner;
+  };
+  if (!freed() || table.IsDeviceAddress(Number(data))) return;
+  lock.unlock();
+  const bool reused = WasAllocatedElsewhere(data);
+  lock.lock();
+  if (reused && freed()) table.entries.erase(table.Around(Number(data)));
+}
+
 // Device memory is not inherited. Reserving its addresses keeps the child's own allocations away
 // from them, so that a stale pointer faults there.
 Table* forking = nullptr;
@@ -162,8 +177,9 @@ absl::Status RemoveAllocation(void* start, AllocationKind kind) {
   }
   owner = std::move(entry->second.owner);
   if (ChecksEnabled()) ForgetAllocation(start);
-  // A GPU's driver may give the addresses to the program next.
-  if (!change.table.IsDeviceAddress(entry->first)) change.table.entries.erase(entry);
+  if (kind != AllocationKind::kBlock && !change.table.IsDeviceAddress(entry->first)) {
+    change.table.entries.erase(entry);
+  }
   return absl::OkStatus();
 }
 
@@ -205,7 +221,8 @@ absl::Status internal::LookUpBuffer(const char* name, const void* data, uint64_t
   if (bytes == 0) return absl::OkStatus();
   std::vector<BufferRef> owners;
   Table& table = ProcessWide<Table>();
-  const std::lock_guard lock(table.mutex);
+  std::unique_lock lock(table.mutex);
+  ForgetIfReused(table, lock, data);
   const uintptr_t address = Number(data);
   const auto entry = table.Around(address);
   if (entry == table.entries.end()) {

@@ -16,6 +16,16 @@ struct AllImports {
   std::map<std::pair<uint64_t, const Gpu*>, std::weak_ptr<GpuImports>> by_process;
 };
 
+std::vector<std::shared_ptr<GpuImports>> LiveImports() {
+  auto& all = ProcessWide<AllImports>();
+  std::vector<std::shared_ptr<GpuImports>> live;
+  const std::lock_guard lock(all.mutex);
+  for (const auto& [key, weak] : all.by_process) {
+    if (std::shared_ptr<GpuImports> imports = weak.lock()) live.push_back(std::move(imports));
+  }
+  return live;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<GpuImports>> GpuImports::Of(uint64_t process, int arena, Gpu& gpu) {
@@ -35,17 +45,21 @@ absl::StatusOr<std::shared_ptr<GpuImports>> GpuImports::Of(uint64_t process, int
 }
 
 void GpuImports::CloseAllFreed() {
-  auto& all = ProcessWide<AllImports>();
-  std::unique_lock lock(all.mutex);
-  std::vector<std::shared_ptr<GpuImports>> live;
-  for (const auto& [key, weak] : all.by_process) {
-    if (std::shared_ptr<GpuImports> imports = weak.lock()) live.push_back(std::move(imports));
-  }
-  lock.unlock();
-  for (const std::shared_ptr<GpuImports>& imports : live) {
-    const std::lock_guard own(imports->mutex_);
+  for (const std::shared_ptr<GpuImports>& imports : LiveImports()) {
+    const std::lock_guard lock(imports->mutex_);
     imports->CloseFreed();
   }
+}
+
+bool GpuImports::AnyHas(const void* address) {
+  for (const std::shared_ptr<GpuImports>& imports : LiveImports()) {
+    const std::lock_guard lock(imports->mutex_);
+    for (const auto& [id, block] : imports->opened_) {
+      const auto base = reinterpret_cast<uintptr_t>(block.base.get());
+      if (reinterpret_cast<uintptr_t>(address) - base < block.bytes) return true;
+    }
+  }
+  return false;
 }
 
 GpuImports::~GpuImports() {

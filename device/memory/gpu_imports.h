@@ -19,6 +19,8 @@ class GpuImports {
   static absl::StatusOr<std::shared_ptr<GpuImports>> Of(uint64_t process, int arena, Gpu& gpu);
 
   static void CloseAllFreed();
+  // Whether a block of any process is open at this address.
+  static bool AnyHas(const void* address);
 
   // Owns `arena`, which shares its locks with no other descriptor.
   GpuImports(int arena, Gpu& gpu) : arena_(arena), gpu_(gpu) {}

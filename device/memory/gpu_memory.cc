@@ -1,6 +1,7 @@
 #include "device/memory/gpu_memory.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -9,7 +10,9 @@
 #include <vector>
 
 #include "base/backoff.h"
+#include "base/fd.h"
 #include "base/lifetime.h"
+#include "base/log.h"
 #include "device/memory/arena.h"
 #include "device/memory/free_space.h"
 #include "device/memory/gpu_imports.h"
@@ -35,6 +38,11 @@ struct Block {
 
   uint64_t record_offset() const {
     return ArenaOffsetOf(record.get(), sizeof(*record)).value_or(0);
+  }
+
+  bool Has(const void* data, size_t length) const {
+    const auto offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(base);
+    return offset < bytes && length <= bytes - offset;
   }
 
   void* Take(size_t wanted) {
@@ -77,6 +85,7 @@ class Blocks {
     block.free.Give({0, block.bytes});
     void* data = block.Take(bytes);
     const std::lock_guard lock(mutex_);
+    any_gpu_ = &gpu;
     in_use_.emplace(static_cast<std::byte*>(data), std::move(block));
     return data;
   }
@@ -85,6 +94,7 @@ class Blocks {
     const std::lock_guard lock(mutex_);
     Block* block = Holding(data, 1);
     if (block == nullptr) return;  // It is the parent's, in a forked child.
+    if (!reuses_) return;
     block->free.Give(block->live.extract(data).mapped());
     if (!block->live.empty()) return;
     // A peer locks and then reads the id. We clear the id and then look for locks.
@@ -106,10 +116,11 @@ class Blocks {
     return all;
   }
 
-  absl::StatusOr<GpuIpcAddress> Share(const void* data, size_t bytes) {
+  absl::StatusOr<GpuIpcAddress> Share(const Gpu& gpu, const void* data, size_t bytes) {
     const std::lock_guard lock(mutex_);
     Block* block = Holding(data, bytes);
-    if (block == nullptr || block->space != MemorySpace::kDevice) return GpuIpcAddress();
+    if (block == nullptr || block->gpu != &gpu || block->space != MemorySpace::kDevice)
+      return GpuIpcAddress();
     if (block->record == nullptr) {
       HCCLX_ASSIGN_OR_RETURN(const IpcHandle handle, block->gpu->Export(block->base));
       HCCLX_ASSIGN_OR_RETURN(const auto memory, ArenaAllocate(sizeof(ExportRecord)));
@@ -119,25 +130,50 @@ class Blocks {
                          static_cast<uint64_t>(static_cast<const std::byte*>(data) - block->base)};
   }
 
+  bool Has(const void* address) {
+    const std::lock_guard lock(mutex_);
+    return Holding(address, 1) != nullptr ||
+           std::ranges::any_of(freed_, [&](const Block& block) { return block.Has(address, 1); });
+  }
+
+  Gpu* any_gpu() const { return any_gpu_; }
+  void StopReuse() { reuses_ = false; }
+
  private:
   Block* Holding(const void* data, size_t bytes) {
     const auto after = in_use_.upper_bound(static_cast<const std::byte*>(data));
     if (after == in_use_.begin()) return nullptr;
     Block& block = std::prev(after)->second;
-    const auto offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(block.base);
-    return offset < block.bytes && bytes <= block.bytes - offset ? &block : nullptr;
+    return block.Has(data, bytes) ? &block : nullptr;
   }
 
   std::mutex mutex_;
   std::map<const std::byte*, Block> in_use_;  // By base.
   std::vector<Block> freed_;
   uint64_t last_id_ = 0;
+  std::atomic<Gpu*> any_gpu_{nullptr};
+  std::atomic<bool> reuses_{true};
 };
+
+// A GPU's freed addresses may stay mapped with no access, so the kernel is asked to read a byte.
+bool HostCanRead(const void* address) {
+  int ends[2] = {-1, -1};
+  const Fd reader = Fd::Open([&] { return pipe2(ends, O_CLOEXEC) == 0 ? ends[0] : -1; });
+  if (!reader) return true;  // Refusing a correct call would be worse.
+  const Fd writer(ends[1]);
+  return write(writer.get(), address, 1) == 1;
+}
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Allocate(size_t bytes, MemorySpace space) {
-  if (space == MemorySpace::kScratch) space = MemorySpace::kDevice;
+  if (space == MemorySpace::kScratch) {
+    // A framework may have cached all of the GPU's memory, and kernels reach pinned memory too.
+    auto on_gpu = Allocate(bytes, MemorySpace::kDevice);
+    if (on_gpu.ok()) return on_gpu;
+    Log(LogLevel::kDebug, on_gpu.status().message(), "; using pinned memory instead");
+    space = MemorySpace::kPinned;
+  }
   // No GPU is this large, and rounding up must not wrap.
   bytes = RoundUp(std::min<size_t>(bytes, size_t{1} << 60), kAlignment);
   absl::StatusOr<void*> data = Blocks::Get().TakeFromExisting(*this, bytes, space);
@@ -159,8 +195,16 @@ void Gpu::ReleaseFreed(Duration timeout) {
   }
 }
 
-absl::StatusOr<GpuIpcAddress> ShareGpuMemory(const void* data, size_t bytes) {
-  return Blocks::Get().Share(data, bytes);
+absl::StatusOr<GpuIpcAddress> ShareGpuMemory(const Gpu& gpu, const void* data, size_t bytes) {
+  return Blocks::Get().Share(gpu, data, bytes);
 }
+
+bool WasAllocatedElsewhere(const void* address) {
+  Gpu* const gpu = Blocks::Get().any_gpu();
+  if (gpu == nullptr || Blocks::Get().Has(address) || GpuImports::AnyHas(address)) return false;
+  return gpu->IsDriverMemory(address) || HostCanRead(address);
+}
+
+void StopReusingGpuMemory() { Blocks::Get().StopReuse(); }
 
 }  // namespace hcclx::device

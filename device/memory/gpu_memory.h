@@ -23,7 +23,15 @@ struct GpuIpcAddress {
   uint64_t offset = 0;
 };
 
-// No place for memory that is not ours: its owner could free it while a peer has it open.
-absl::StatusOr<GpuIpcAddress> ShareGpuMemory(const void* data, size_t bytes);
+// No place for memory that is not ours, whose owner could free it while a peer has it open, nor
+// for another GPU's, which the peer may not reach.
+absl::StatusOr<GpuIpcAddress> ShareGpuMemory(const Gpu& gpu, const void* data, size_t bytes);
+
+// For an address that the program has freed: whether another allocator, the driver's or the
+// host's, has given it to the program since.
+bool WasAllocatedElsewhere(const void* address);
+
+// For when work that was given up may yet run. It may write to the memory of any GPU.
+void StopReusingGpuMemory();
 
 }  // namespace hcclx::device

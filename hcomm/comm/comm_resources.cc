@@ -114,9 +114,9 @@ size_t CommResources::SlotBytes(TrafficClass traffic_class) const {
   if (traffic_class == TrafficClass::kBarrier) return schedule::kSmallestTile;
   const bool networked = std::ranges::any_of(transports_, &transport::Transport::uses_network);
   if (!device_.traits.is_host && !networked) {
-    // Each tile waits for the GPU. Slots there exist only for what is not zero-copy, one or two
-    // deep.
-    const size_t share = buffer_bytes_ / std::max<size_t>(transports_.size() - 1, 1);
+    // Each tile waits for the GPU, so it is as large as the slots to all peers allow.
+    const size_t share =
+        buffer_bytes_ / (transport::kSlotDepth * std::max<size_t>(transports_.size() - 1, 1));
     return std::bit_floor(std::clamp(share, schedule::kSmallestTile, kLargestGpuSlot));
   }
   const bool awaits_answers = networked && traffic_class == TrafficClass::kCollective;

@@ -1,7 +1,7 @@
 # Adds the CUDA device to hcclx_device if a toolkit works here. Only its headers and compiler are used:
 # the driver is opened at run time.
 set(HCCLX_CUDA AUTO CACHE STRING "Build the CUDA device: ON, OFF, or AUTO for if nvcc works")
-set(HCCLX_CUDA_CODE "sm_80,sm_90" CACHE STRING "GPUs that get machine code; others compile at first use")
+set(HCCLX_CUDA_CODE "" CACHE STRING "GPUs that get machine code, such as sm_80,sm_90; empty for all")
 
 set(hcclx_has_cuda OFF)
 if(NOT HCCLX_CUDA STREQUAL "OFF")
@@ -26,11 +26,20 @@ if(NOT hcclx_has_cuda)
   return()
 endif()
 
+# Only a driver as new as nvcc can compile for the others. Each of these serves its whole generation.
+set(cuda_code ${HCCLX_CUDA_CODE})
+if(NOT cuda_code)
+  set(cuda_code sm_75,sm_80,sm_90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    string(APPEND cuda_code ,sm_100,sm_120)
+  endif()
+endif()
+
 set(cuda_dir ${PROJECT_SOURCE_DIR}/device/cuda)
 set(kernel_image ${CMAKE_CURRENT_BINARY_DIR}/kernel_image)
 add_custom_command(OUTPUT ${kernel_image}.c
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -Xfatbin -compress-all
-    -arch=compute_75 -code=compute_75,${HCCLX_CUDA_CODE}
+    -arch=compute_75 -code=compute_75,${cuda_code}
     -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include ${cuda_dir}/kernel.cu -o ${kernel_image}
   COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --const --type longlong --name hcclx_kernel_image
     ${kernel_image} > ${kernel_image}.c

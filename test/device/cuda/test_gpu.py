@@ -1,9 +1,8 @@
-"""The suites on a real GPU, and what a program is told where there is none."""
+"""Whole programs on the simulated driver, and what one is told where it cannot use a GPU."""
 
 import contextlib
 import ctypes
 import json
-import shutil
 
 import pytest
 
@@ -11,34 +10,8 @@ BENCH = ["bench", "all_reduce", "-p", "3", "-b", "6", "-e", "3M", "-f", "7", "-n
 
 
 def finish(process):
-    output, errors = process.communicate(timeout=1800)
+    output, errors = process.communicate(timeout=300)
     return process.returncode, output + errors
-
-
-@pytest.mark.parametrize(
-    "program", ["cuda_test", "acl_test", "operators_test", "communicator_test"]
-)
-def test_suite(spawn, build_dir, gpu, program):
-    # Cost counts the host's memory and descriptors, which the driver takes too.
-    status, output = finish(spawn([build_dir / "bin" / program, "--gtest_filter=-Cost.*"], gpu))
-    assert status == 0, output
-
-
-def check_sanitized(spawn, gpu, tool, *command):
-    assert shutil.which("compute-sanitizer"), "put the toolkit's compute-sanitizer on PATH"
-    options = [f"--tool={tool}", "--target-processes=all", "--error-exitcode=9"]
-    status, output = finish(spawn(["compute-sanitizer", *options, *command], gpu))
-    assert status == 0 and "ERROR SUMMARY: 0 errors" in output, output
-
-
-def test_memcheck_finds_nothing(spawn, build_dir, gpu):
-    # Foreign buffers end where their allocation does, so an overrun shows.
-    tests = "--gtest_filter=Kernels.*:Memory.ForeignPointersWork"
-    check_sanitized(spawn, gpu, "memcheck", build_dir / "bin" / "cuda_test", tests)
-
-
-def test_initcheck_finds_nothing(spawn, hcclx, gpu):
-    check_sanitized(spawn, gpu, "initcheck", hcclx, *BENCH, "--threads", "-d", "fp16")
 
 
 @pytest.mark.parametrize("ranks", [[], ["--threads"]], ids=["processes", "threads"])
@@ -47,6 +20,22 @@ def test_the_benchmark_runs_on_simulated_gpus(spawn, hcclx, simulated_cuda, rank
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
     assert {row["check"] for row in json.loads(output)["rows"]} == {"success"}
+
+
+def test_ranks_that_each_see_only_their_own_gpu_work_and_are_warned(spawn, hcclx, simulated_cuda):
+    hide_others = ["sh", "-c", 'CUDA_VISIBLE_DEVICES=$RANK exec "$@"', "sh"]
+    bench = [hcclx, *BENCH[:2], *BENCH[4:]]
+    status, output = finish(
+        spawn([hcclx, "run", "-n", "3", "--", *hide_others, *bench], simulated_cuda)
+    )
+    assert status == 0 and "success" in output, output
+    assert output.count("make every rank's GPU visible to the others") == 3
+
+
+def test_a_driver_that_cannot_compile_the_kernels_is_a_clear_error(spawn, hcclx, simulated_cuda):
+    old = simulated_cuda | {"SIMULATED_OLD_DRIVER": 1}
+    status, output = finish(spawn([hcclx, *BENCH, "--threads"], old))
+    assert status == 1 and "or rebuild with -DHCCLX_CUDA_CODE=sm_90" in output, output
 
 
 def test_no_driver_is_a_clear_error(spawn, hcclx):

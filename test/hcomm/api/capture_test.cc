@@ -207,8 +207,7 @@ RUNTIME_TEST(Capture, MisuseIsRefused) {
   Ok(aclrtMemset(data, kBytes, 0, 1));
 }
 
-HOST_RUNTIME_TEST(Capture, AFreedBufferRefusesTheWholeReplay,
-                  "a GPU's freed addresses are unknown") {
+RUNTIME_TEST(Capture, AFreedBufferRefusesTheWholeReplay) {
   aclrtStream stream = Start();
   uint8_t* kept = Pinned();
   uint8_t* freed = Pinned();

@@ -91,7 +91,6 @@ TEST(Ranges, EveryOperatorRefusesOneThatLeavesItsAllocation) {
 }
 
 TEST(Ranges, CopiesAndFillsAreCheckedToo) {
-  HOST_DEVICES_ONLY("a driver may reuse freed addresses");
   RunJob({1}, [](Rank& rank) {
     constexpr int kInvalid = ACL_ERROR_RT_PARAM_INVALID;
     constexpr auto kKind = ACL_MEMCPY_DEFAULT;

@@ -123,9 +123,7 @@ TEST(RepeatedCalls, StillCheckTheirBuffers) {
     EXPECT_TRUE(Refused(sum.Call(sum.input, static_cast<char*>(block) + 8), HCCL_E_PARA,
                         "its allocation has 12"));
     EXPECT_OK(aclrtFree(block));
-    if (!OnGpus()) {
-      EXPECT_TRUE(Refused(sum.Call(sum.input, block), HCCL_E_PARA, "freed"));
-    }
+    EXPECT_TRUE(Refused(sum.Call(sum.input, block), HCCL_E_PARA, "freed"));
     sum.Check();
     sum.Check(sum.input + 1);
   });

@@ -4,7 +4,8 @@
 //   SIMULATED_GPUS=N        GPUs, each with 8 GiB (default 2)
 //   SIMULATED_NO_PEERS=1    no GPU reaches another's memory
 //   SIMULATED_FAULT=1       kernels fault
-//   SIMULATED_BUSY=1        no work runs
+//   SIMULATED_OLD_DRIVER=1  the driver is older than nvcc, and the GPU has no machine code
+//   CUDA_VISIBLE_DEVICES=N  only that GPU exists for the process, as in a Slurm task's cgroup
 #include <cuda.h>
 #include <unistd.h>
 
@@ -12,51 +13,51 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "test/device/cuda/simulator/context.h"
 #include "test/device/cuda/simulator/kernels.h"
 #include "test/device/cuda/simulator/memory.h"
 
 using hcclx::device::cuda::ReduceArguments;
 using hcclx::simulator::Allocation;
+using hcclx::simulator::CheckCaptureMode;
 using hcclx::simulator::Find;
+using hcclx::simulator::kGpuBytes;
 namespace simulator = hcclx::simulator;
-
-struct CUctx_st {
-  std::atomic<uint32_t> peers{0};  // A bit for each.
-  std::atomic<bool> faulted{false};
-};
 
 struct CUfunc_st {};
 
-struct CUstream_st {
-  CUctx_st* context;
-  std::vector<std::function<void()>> work;
-  bool asked = false;
-
-  void Finish() {
-    for (const std::function<void()>& piece : std::exchange(work, {})) piece();
-  }
-};
-
 namespace {
 
-constexpr size_t kGpuBytes = size_t{8} << 30;
 constexpr size_t kElementBytes[] = {1, 2, 4, 2, 4, 8, 8, 1, 2, 4, 8, 2};
 
 std::atomic<pid_t> initialiser{0};
 std::array<CUctx_st, 8> contexts;
 std::array<CUfunc_st, hcclx::device::cuda::kKernels> functions;
 thread_local CUctx_st* current = nullptr;
+// One capture at a time, in the global mode.
+std::atomic<CUstreamCaptureStatus> capture{CU_STREAM_CAPTURE_STATUS_NONE};
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 int Setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
   return text == nullptr ? otherwise : std::stoi(text);
+}
+
+int OnlyVisibleGpu() { return Setting("CUDA_VISIBLE_DEVICES", -1); }
+
+int GpuCount() { return OnlyVisibleGpu() < 0 ? Setting("SIMULATED_GPUS", 2) : 1; }
+
+std::vector<CUstream> StreamsOf(CUctx_st& context) {
+  const std::lock_guard lock(context.mutex);
+  return context.streams;
 }
 
 int Ordinal(const CUctx_st* context) { return static_cast<int>(context - contexts.data()); }
@@ -76,6 +77,30 @@ std::byte* ContentsOf(CUdeviceptr address, size_t bytes) {
   return found ? found->At(address) : std::bit_cast<std::byte*>(address);
 }
 
+// Peer access does not cover a pool's memory, and neither does a copy that names no context.
+bool InAnotherGpusPool(const CUctx_st& context, CUdeviceptr address) {
+  const std::optional<Allocation> found = Find(address);
+  return found && found->kind == Allocation::Kind::kPool && found->ordinal != Ordinal(&context);
+}
+
+CUresult StartCopy(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  NEED(Ready(stream));
+  if (std::max(to, from) - std::min(to, from) < bytes) simulator::Undefined("a copy overlaps");
+  stream->Add([=] {
+    std::memcpy(ContentsOf(to, bytes), ContentsOf(from, bytes), bytes);
+    return true;
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult AllocateOnGpu(CUdeviceptr* address, size_t bytes, Allocation::Kind kind) {
+  NEED(Ready());
+  NEED(CheckCaptureMode());
+  if (bytes > kGpuBytes - simulator::BytesInUse(Ordinal(current))) return CUDA_ERROR_OUT_OF_MEMORY;
+  *address = simulator::Allocate(Ordinal(current), bytes, kind);
+  return CUDA_SUCCESS;
+}
+
 // Null if a kernel would fault.
 const std::byte* AsKernelSees(const CUctx_st& context, const void* pointer, size_t bytes) {
   const auto address = std::bit_cast<CUdeviceptr>(pointer);
@@ -83,7 +108,7 @@ const std::byte* AsKernelSees(const CUctx_st& context, const void* pointer, size
   const bool reached =
       found && (found->kind == Allocation::Kind::kPinned || found->ordinal == Ordinal(&context) ||
                 (context.peers >> found->ordinal & 1) != 0);
-  return reached ? found->At(address) : nullptr;
+  return reached && !InAnotherGpusPool(context, address) ? found->At(address) : nullptr;
 }
 
 bool Launch(const CUctx_st& context, int type, unsigned blocks, unsigned threads,
@@ -115,7 +140,31 @@ bool Launch(const CUctx_st& context, int type, unsigned blocks, unsigned threads
 
 }  // namespace
 
+CUresult hcclx::simulator::CheckCaptureMode() {
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) {
+    return CUDA_SUCCESS;
+  }
+  capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+  return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
 extern "C" {
+
+void SimulatedHoldGpu(int ordinal, bool held) { contexts.at(ordinal).held = held; }
+
+void SimulatedHoldStream(CUstream stream, bool held) { stream->held = held; }
+
+bool SimulatedGpuHasWork(int ordinal) {
+  return std::ranges::any_of(StreamsOf(contexts.at(ordinal)), [](CUstream stream) {
+    const std::lock_guard lock(stream->mutex);
+    return !stream->work.empty();
+  });
+}
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return CUDA_SUCCESS;
+}
 
 CUresult cuInit(unsigned /*flags*/) {
   if (pid_t first = 0; !initialiser.compare_exchange_strong(first, getpid()) && first != getpid()) {
@@ -131,17 +180,29 @@ CUresult cuGetErrorString(CUresult /*error*/, const char** text) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  *count = Setting("SIMULATED_GPUS", 2);
+  *count = GpuCount();
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
-  return ordinal < Setting("SIMULATED_GPUS", 2) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return ordinal < GpuCount() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = contexts.at(device).active ? 1 : 0;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   *context = &contexts.at(device);
+  (*context)->active = true;
   return CUDA_SUCCESS;
 }
 
@@ -177,20 +238,51 @@ CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned /*flags*/, int /*priority*/) {
   NEED(Ready());
-  *stream = new CUstream_st{current};
+  const std::lock_guard lock(current->mutex);
+  *stream = current->streams.emplace_back(new CUstream_st{current});
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(CUstream stream) {
   NEED(Ready(stream));
-  stream->asked = !stream->asked && !stream->work.empty();
-  if (stream->asked || Setting("SIMULATED_BUSY", 0) != 0) return CUDA_ERROR_NOT_READY;
-  stream->Finish();
+  NEED(CheckCaptureMode());
+  return stream->Query() ? Ready() : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  NEED(CheckCaptureMode());
+  for (int tries = 0; !stream->Run(); ++tries) {
+    if (tries == 30'000) simulator::Undefined("a wait for a stream that is held never ends");
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   return Ready();
+}
+
+CUresult cuCtxSynchronize() {
+  NEED(Ready());
+  for (CUstream stream : StreamsOf(*current)) NEED(cuStreamSynchronize(stream));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
+  capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  return Ready(stream);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* /*graph*/) {
+  return capture.exchange(CU_STREAM_CAPTURE_STATUS_NONE) == CU_STREAM_CAPTURE_STATUS_ACTIVE
+             ? Ready(stream)
+             : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
 CUresult cuModuleLoadData(CUmodule* /*module*/, const void* image) {
   constexpr uint32_t kFatBinary = 0xba55ed50;
+  if (Setting("SIMULATED_OLD_DRIVER", 0) != 0) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
   return std::memcmp(image, &kFatBinary, 4) == 0 ? Ready() : CUDA_ERROR_INVALID_IMAGE;
 }
 
@@ -204,10 +296,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*y*/, un
                         CUstream stream, void** parameters, void** /*extra*/) {
   NEED(Ready(stream));
   if (blocks == 0 || threads == 0 || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
-  stream->work.emplace_back([=, arguments = *static_cast<ReduceArguments*>(parameters[0])] {
+  stream->Add([=, arguments = *static_cast<ReduceArguments*>(parameters[0])] {
     const auto type = static_cast<int>(function - functions.data());
     if (!Launch(*stream->context, type, blocks, threads, arguments))
       stream->context->faulted = true;
+    return true;
   });
   return CUDA_SUCCESS;
 }
@@ -220,19 +313,22 @@ CUresult cuMemGetInfo(size_t* available, size_t* total) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
-  NEED(Ready());
-  if (bytes > kGpuBytes - simulator::BytesInUse(Ordinal(current))) return CUDA_ERROR_OUT_OF_MEMORY;
-  *address = simulator::Allocate(Ordinal(current), bytes, Allocation::Kind::kDevice);
-  return CUDA_SUCCESS;
+  return AllocateOnGpu(address, bytes, Allocation::Kind::kDevice);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream /*stream*/) {
+  return AllocateOnGpu(address, bytes, Allocation::Kind::kPool);
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
   NEED(Ready());
+  NEED(CheckCaptureMode());
   return simulator::Release(address, Allocation::Kind::kDevice);
 }
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
   NEED(Ready());
+  NEED(CheckCaptureMode());
   if (bytes > kGpuBytes) return CUDA_ERROR_OUT_OF_MEMORY;
   *memory =
       std::bit_cast<void*>(simulator::Allocate(Ordinal(current), bytes, Allocation::Kind::kPinned));
@@ -241,15 +337,26 @@ CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
 
 CUresult cuMemFreeHost(void* memory) {
   NEED(Ready());
+  NEED(CheckCaptureMode());
   return simulator::Release(std::bit_cast<CUdeviceptr>(memory), Allocation::Kind::kPinned);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  NEED(Ready(stream));
-  if (std::max(to, from) - std::min(to, from) < bytes) simulator::Undefined("a copy overlaps");
-  stream->work.emplace_back(
-      [=] { std::memcpy(ContentsOf(to, bytes), ContentsOf(from, bytes), bytes); });
-  return CUDA_SUCCESS;
+  if (InAnotherGpusPool(*stream->context, to) || InAnotherGpusPool(*stream->context, from)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  return StartCopy(to, from, bytes, stream);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t bytes, CUstream stream) {
+  for (const auto& [address, context] :
+       {std::pair(to, to_context), std::pair(from, from_context)}) {
+    const std::optional<Allocation> found = Find(address);
+    if (!found || found->kind == Allocation::Kind::kPinned) return CUDA_ERROR_INVALID_VALUE;
+    if (context != &contexts.at(found->ordinal)) return CUDA_ERROR_INVALID_CONTEXT;
+  }
+  return StartCopy(to, from, bytes, stream);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
@@ -257,7 +364,10 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
   if (AsKernelSees(*current, std::bit_cast<void*>(to), bytes) == nullptr) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  stream->work.emplace_back([=] { std::memset(ContentsOf(to, bytes), value, bytes); });
+  stream->Add([=] {
+    std::memset(ContentsOf(to, bytes), value, bytes);
+    return true;
+  });
   return CUDA_SUCCESS;
 }
 
@@ -270,7 +380,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
       const bool pinned = found->kind == Allocation::Kind::kPinned;
       *static_cast<unsigned*>(values[i]) = pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
     } else if (names[i] == CU_POINTER_ATTRIBUTE_CONTEXT) {
-      *static_cast<CUcontext*>(values[i]) = &contexts.at(found->ordinal);
+      const bool pool = found->kind == Allocation::Kind::kPool;
+      *static_cast<CUcontext*>(values[i]) = pool ? nullptr : &contexts.at(found->ordinal);
     } else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
       *static_cast<int*>(values[i]) = found->ordinal;
     } else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
@@ -287,13 +398,13 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
   NEED(Ready());
-  return simulator::Export(address, *handle);
+  return simulator::Export(address, OnlyVisibleGpu(), *handle);
 }
 
 CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
   NEED(Ready());
-  return simulator::Import(Ordinal(current), handle, Setting("SIMULATED_NO_PEERS", 0) == 0,
-                           *address);
+  return simulator::Import(Ordinal(current), OnlyVisibleGpu(), handle,
+                           Setting("SIMULATED_NO_PEERS", 0) == 0, *address);
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {

@@ -24,7 +24,7 @@ struct Handle {
   int file;
   ino_t inode;
   size_t bytes;
-  int ordinal;
+  int gpu;  // Among all of the machine's.
 };
 
 std::mutex mutex;
@@ -32,6 +32,17 @@ std::mutex mutex;
 std::map<CUdeviceptr, Allocation>& Allocations() {
   static auto* const all = new std::map<CUdeviceptr, Allocation>;
   return *all;
+}
+
+// A GPU's freed addresses stay reserved, and go to its next allocation or import of that size.
+std::multimap<size_t, void*>& FreedAddresses() {
+  static auto* const freed = new std::multimap<size_t, void*>;
+  return *freed;
+}
+
+void* TakeGpuAddresses(size_t bytes) {
+  if (const auto freed = FreedAddresses().extract(bytes)) return freed.mapped();
+  return mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
 ino_t InodeOf(int file) {
@@ -42,11 +53,10 @@ ino_t InodeOf(int file) {
 
 CUdeviceptr Map(int ordinal, int file, size_t bytes, Kind kind) {
   void* contents = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  void* seen =
-      kind == Kind::kPinned ? contents : mmap(nullptr, bytes, PROT_NONE, MAP_SHARED, file, 0);
+  const std::lock_guard lock(mutex);
+  void* seen = kind == Kind::kPinned ? contents : TakeGpuAddresses(bytes);
   if (contents == MAP_FAILED || seen == MAP_FAILED) Undefined("the simulator cannot map memory");
   const auto base = std::bit_cast<CUdeviceptr>(seen);
-  const std::lock_guard lock(mutex);
   Allocations()[base] = {base, bytes, static_cast<std::byte*>(contents), ordinal, file, kind};
   return base;
 }
@@ -72,8 +82,7 @@ size_t BytesInUse(int ordinal) {
   const std::lock_guard lock(mutex);
   size_t bytes = 0;
   for (const auto& [base, allocation] : Allocations()) {
-    if (allocation.ordinal == ordinal && allocation.kind == Kind::kDevice)
-      bytes += allocation.bytes;
+    if (allocation.ordinal == ordinal && allocation.kind <= Kind::kPool) bytes += allocation.bytes;
   }
   return bytes;
 }
@@ -94,25 +103,29 @@ CUresult Release(CUdeviceptr base, Kind kind) {
   const std::lock_guard lock(mutex);
   Allocations().erase(base);
   munmap(found->contents, found->bytes);
-  if (kind != Kind::kPinned) munmap(std::bit_cast<void*>(base), found->bytes);
+  if (kind != Kind::kPinned) FreedAddresses().emplace(found->bytes, std::bit_cast<void*>(base));
   close(found->file);
   return CUDA_SUCCESS;
 }
 
-CUresult Export(CUdeviceptr base, CUipcMemHandle& handle) {
+CUresult Export(CUdeviceptr base, int only_visible, CUipcMemHandle& handle) {
   const std::optional<Allocation> found = Find(base);
   if (!found || found->base != base || found->kind != Kind::kDevice)
     return CUDA_ERROR_INVALID_VALUE;
-  const Handle facts = {getpid(), found->file, InodeOf(found->file), found->bytes, found->ordinal};
+  const Handle facts = {getpid(), found->file, InodeOf(found->file), found->bytes,
+                        only_visible < 0 ? found->ordinal : only_visible};
   std::memcpy(&handle, &facts, sizeof(facts));
   return CUDA_SUCCESS;
 }
 
-CUresult Import(int ordinal, const CUipcMemHandle& handle, bool peer_access, CUdeviceptr& base) {
+CUresult Import(int ordinal, int only_visible, const CUipcMemHandle& handle, bool peer_access,
+                CUdeviceptr& base) {
   Handle facts{};
   std::memcpy(&facts, &handle, sizeof(facts));
   if (facts.owner == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
-  if (facts.ordinal != ordinal && !peer_access) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  if (only_visible >= 0 && facts.gpu != only_visible) return CUDA_ERROR_INVALID_DEVICE;
+  if (only_visible < 0 && facts.gpu != ordinal && !peer_access)
+    return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
   const std::string path =
       "/proc/" + std::to_string(facts.owner) + "/fd/" + std::to_string(facts.file);
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);

@@ -9,13 +9,15 @@
 
 namespace hcclx::simulator {
 
+inline constexpr size_t kGpuBytes = size_t{8} << 30;
+
 struct Allocation {
   CUdeviceptr base = 0;
   size_t bytes = 0;
   std::byte* contents = nullptr;
   int ordinal = 0;  // Of the context that allocated or imported it.
   int file = -1;
-  enum class Kind : char { kDevice, kPinned, kImported } kind = Kind::kDevice;
+  enum class Kind : char { kDevice, kPool, kPinned, kImported } kind = Kind::kDevice;
 
   std::byte* At(CUdeviceptr address) const { return contents + (address - base); }
 };
@@ -30,7 +32,9 @@ size_t BytesInUse(int ordinal);
 CUdeviceptr Allocate(int ordinal, size_t bytes, Allocation::Kind kind);
 CUresult Release(CUdeviceptr base, Allocation::Kind kind);
 
-CUresult Export(CUdeviceptr base, CUipcMemHandle& handle);
-CUresult Import(int ordinal, const CUipcMemHandle& handle, bool peer_access, CUdeviceptr& base);
+// `only_visible` is the one GPU that the process sees, or negative if it sees all.
+CUresult Export(CUdeviceptr base, int only_visible, CUipcMemHandle& handle);
+CUresult Import(int ordinal, int only_visible, const CUipcMemHandle& handle, bool peer_access,
+                CUdeviceptr& base);
 
 }  // namespace hcclx::simulator
