@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Reports how a job's start-up time, descriptors, memory and idle CPU grow with its ranks."""
+"""Reports how a job's start-up, footprint, idle CPU and recovery grow with its ranks."""
 
 import argparse
 import os
@@ -16,9 +16,12 @@ HEADING = """\
 Start-up runs from the launch until every rank has finished an 8 B allreduce. Descriptors, threads
 and memory (PSS) are the mean per rank, then in brackets the largest. The second figures follow a
 1 MiB allreduce and include its buffer. Idle CPU is the whole job's, as a share of one core.
+Naming runs from the kill of a rank until the next allreduce of every other has failed and said so.
+Shrinking ends with an allreduce among the survivors.
 
-| Ranks | Start-up (ms) | Threads | Descriptors | MiB | Descriptors, later | MiB, later | Idle CPU |
-|--:|--:|--:|--:|--:|--:|--:|--:|"""
+| Ranks | Start-up (ms) | Naming (ms) | Shrinking (ms) | Threads | Descriptors | MiB \
+| Descriptors, later | MiB, later | Idle CPU |
+|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
 
 def entries(pid: int, folder: str) -> int:
@@ -57,31 +60,40 @@ def release(pids: list[int]) -> None:
         os.kill(pid, signal.SIGUSR1)
 
 
-def measure(build: Path, ranks: int, servers: int, idle: float) -> tuple[float, list[str]]:
-    """Runs one job, and gives its start-up time and the other cells of its row."""
+def time_stage(job: subprocess.Popen[str], pids: list[int]) -> float:
+    began = time.monotonic()
+    release(pids)
+    await_reports(job, len(pids))
+    return time.monotonic() - began
+
+
+def measure(build: Path, ranks: int, servers: int, idle: float) -> tuple[list[float], list[str]]:
+    """Runs one job, and gives its times and the other cells of its row."""
     command = [f"{build}/bin/hcclx", "run", "-n", str(ranks), "--servers", str(servers)]
-    command += ["--", f"{build}/bin/scale_rank"]
-    environment = os.environ | {"HCCL_SOCKET_IFNAME": "lo"}
+    command += ["--keep-going", "--", f"{build}/bin/scale_rank"]
+    environment = os.environ | {"HCCL_SOCKET_IFNAME": "lo", "ASCEND_GLOBAL_LOG_LEVEL": "4"}
     launched = time.monotonic()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as job:
         try:
             pids = await_reports(job, ranks)
-            start_up = time.monotonic() - launched
+            times = [time.monotonic() - launched]
             cells = [spread(entries(pid, "task") for pid in pids), *footprint(pids)]
-            release(pids)
-            await_reports(job, ranks)
+            time_stage(job, pids)
             cells += footprint(pids)
 
             time.sleep(min(1.2 * idle, 12))  # Heartbeats slow down once a job is seen to be idle.
             began, before = time.monotonic(), cpu_seconds([job.pid, *pids])
             time.sleep(idle)
             share = (cpu_seconds([job.pid, *pids]) - before) / (time.monotonic() - began)
+
+            os.kill(pids.pop(), signal.SIGKILL)
+            times += [time_stage(job, pids), time_stage(job, pids)]
             release(pids)
-            if job.wait() != 0:
+            if job.wait() != 128 + signal.SIGKILL:
                 sys.exit(f"The job of {ranks} ranks ended with status {job.returncode}.")
         finally:
             job.terminate()
-    return start_up, [*cells, f"{share:.2%}"]
+    return times, [*cells, f"{share:.2%}" if idle else ""]
 
 
 def main() -> None:
@@ -90,9 +102,11 @@ def main() -> None:
     add("ranks", type=int, nargs="*", default=[8, 64, 256], help="(default: 8 64 256)")
     add("--build", type=Path, default=Path(__file__).parents[1] / "build", help="of tools/test")
     add("--servers", type=int, default=1, help="to split each job into (1)")
-    add("--rounds", type=int, default=3, help="launches, for the median start-up time (3)")
+    add("--rounds", type=int, default=3, help="launches, for the median times (3)")
     add("--idle", type=float, default=10, help="seconds to watch the idle job for (10)")
     arguments = parser.parse_args()
+    if min(arguments.ranks) < 2:
+        parser.error("a job needs 2 ranks, as one is killed")
     if not (arguments.build / "bin/scale_rank").exists():
         parser.error(f"{arguments.build} has no scale_rank: build it with BUILD_TESTING=ON")
 
@@ -100,8 +114,9 @@ def main() -> None:
     for ranks in arguments.ranks:
         waits = [0] * (arguments.rounds - 1) + [arguments.idle]
         jobs = [measure(arguments.build, ranks, arguments.servers, idle) for idle in waits]
-        start_up = statistics.median(seconds for seconds, _ in jobs)
-        print(f"| {ranks} | {1000 * start_up:.0f} | {' | '.join(jobs[-1][1])} |", flush=True)
+        stages = zip(*(times for times, _ in jobs), strict=True)
+        medians = [f"{1000 * statistics.median(stage):.1f}" for stage in stages]
+        print(f"| {ranks} | {' | '.join(medians + jobs[-1][1])} |", flush=True)
 
 
 if __name__ == "__main__":

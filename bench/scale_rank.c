@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "hccl/hcclx.h"
@@ -18,6 +19,13 @@ static void Check(int code) {
   exit(1);
 }
 
+static void Report(int right) {
+  printf("%d %s\n", getpid(), right ? "ok" : "wrong");
+  Check(fflush(stdout));
+  int received;
+  Check(sigwait(&go_on, &received));
+}
+
 static void AllReduceAndReport(uint32_t count) {
   uint32_t rank, ranks;
   Check(HcclGetRankId(comm, &rank));
@@ -30,12 +38,22 @@ static void AllReduceAndReport(uint32_t count) {
   Check(aclrtSynchronizeStream(stream));
   uint32_t wrong = 0;
   for (uint32_t i = 0; i < count; ++i) wrong += values[i] != ranks * i + ranks * (ranks - 1) / 2;
-
-  printf("%d %s\n", getpid(), wrong == 0 ? "ok" : "wrong");
-  Check(fflush(stdout));
-  int received;
-  Check(sigwait(&go_on, &received));
+  Report(wrong == 0);
   Check(aclrtFree(buffer));
+}
+
+/* Another rank has been killed. */
+static void FailAndShrink(void) {
+  int32_t value = 0;
+  const int failed =
+      HcclAllReduce(&value, &value, 1, HCCL_DATA_TYPE_INT32, HCCL_REDUCE_SUM, comm, stream) != 0 ||
+      aclrtSynchronizeStream(stream) != 0;
+  const char* message = aclGetRecentErrMsg();
+  Report(failed && message != NULL && strstr(message, "died") != NULL);
+  HcclComm survivors;
+  Check(HcclxCommShrink(comm, -1, &survivors));
+  Check(HcclCommDestroy(comm));
+  comm = survivors;
 }
 
 int main(void) {
@@ -47,6 +65,8 @@ int main(void) {
   Check(aclrtCreateStream(&stream));
   AllReduceAndReport(2);
   AllReduceAndReport(1 << 18);
+  FailAndShrink();
+  AllReduceAndReport(2);
   Check(HcclCommDestroy(comm));
   Check(aclrtDestroyStream(stream));
   Check(aclFinalize());

@@ -34,8 +34,9 @@ absl::Status InitRootInfo(uint32_t ranks, const HcclRootInfo* rootInfo, uint32_t
   HCCLX_REQUIRE(rootInfo);
   HCCLX_REQUIRE(comm);
   HCCLX_ASSIGN_OR_RETURN(const config::CommConfig config, config::ReadCommConfig(given));
-  const auto join = [=, info = *rootInfo](int32_t device, const config::Settings& settings) {
-    return bootstrap::JoinByRootInfo(info, rank, ranks, device, settings);
+  const auto join = [=, info = *rootInfo](int32_t device, const config::Settings& settings,
+                                          const bootstrap::RunningJobs& running_jobs) {
+    return bootstrap::JoinByRootInfo(info, rank, ranks, device, settings, {running_jobs});
   };
   return CreateNowOrInBatch(join, rank, config, comm);
 }
@@ -172,18 +173,6 @@ HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* r
     HCCLX_RETURN_IF_ERROR(config::ApplyConfig(*config, own));
     return Assign(*subComm,
                   comm::CreateSubComm(*parent, {rankIds, rankNum}, subCommId, std::move(own)));
-  });
-}
-
-HcclResult HcclxCommShrink(HcclComm comm, int32_t timeoutMs, HcclComm* out) {
-  return OnComm(__func__, comm, [&](Communicator& old) {
-    HCCLX_REQUIRE(out);
-    if (timeoutMs < -1) return Error(HCCL_E_PARA, "timeoutMs is ", timeoutMs, ", below -1");
-    const Duration timeout =
-        timeoutMs == -1 ? old.config().connect_timeout : std::chrono::milliseconds(timeoutMs);
-    HCCLX_ASSIGN_OR_RETURN(auto shrunk, old.Shrink(timeout));
-    *out = comm::Communicators::Add(std::move(shrunk));
-    return absl::OkStatus();
   });
 }
 

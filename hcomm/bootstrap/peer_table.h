@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -32,12 +34,24 @@ struct PeerTable {
   const Member& self() const { return members[rank]; }
 };
 
+// This process's rank in each of the running jobs whose service a new communicator may use.
+using RunningJobs = std::map<uint64_t, uint32_t>;
+
+struct JoinOptions {
+  RunningJobs running_jobs;
+  // Optional, and called often during the wait. An error ends the rendezvous for all ranks.
+  std::function<absl::Status()> check;
+};
+
 // A rank's place in the job, with the sockets on which the others will call it.
 struct BootstrapResult {
   PeerTable peer_table;
   Fd local_listener;
   Fd network_listener;  // Empty if no rank needs TCP.
   Fd rank_lock;         // Where a second process with this rank calls. Empty with root info.
+  // If not empty, the ranks need no job of their own: these are their ranks in `running_job`.
+  std::vector<uint32_t> running_ranks;
+  uint64_t running_job = 0;
 };
 
 }  // namespace hcclx::bootstrap

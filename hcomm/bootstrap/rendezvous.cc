@@ -144,7 +144,7 @@ absl::Status CreateRootInfo(const Settings& settings, HcclRootInfo& info) {
 
 absl::StatusOr<BootstrapResult> JoinByRootInfo(const HcclRootInfo& info, uint32_t rank,
                                                uint32_t size, int32_t device,
-                                               const Settings& settings) {
+                                               const Settings& settings, JoinOptions options) {
   HCCLX_RETURN_IF_ERROR(CheckPlace(rank, size));
   RootInfo root{};
   uint64_t checksum = 0;
@@ -163,7 +163,8 @@ absl::StatusOr<BootstrapResult> JoinByRootInfo(const HcclRootInfo& info, uint32_
       .server_is_running = true,
       .rank = rank,
       .size = size,
-      .device = device};
+      .device = device,
+      .options = std::move(options)};
   // A clone of rank 0's machine has its id but not its socket, and goes on to the TCP address.
   if (root.host == StableHash(HostId())) {
     request.addresses.insert(request.addresses.begin(), LocalAddress(root.id));

@@ -1,22 +1,18 @@
 #include "hcomm/bootstrap/rendezvous_client.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
-#include <map>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "base/cpu_quota.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "hcomm/bootstrap/host_address.h"
 #include "hcomm/bootstrap/identity.h"
-#include "hcomm/bootstrap/rendezvous.pb.h"
-#include "hcomm/context/context.h"
+#include "hcomm/bootstrap/member.h"
+#include "hcomm/bootstrap/rendezvous_tree.h"
 #include "transport/net/framed_connection.h"
 #include "transport/transport.h"
 
@@ -29,37 +25,7 @@ constexpr Duration kLongestRetryPause = 100ms;
 constexpr Duration kTryAnAddressFor = 3000ms;
 constexpr Duration kAwaitMissingList = 1000ms;
 constexpr Duration kAwaitLockHolder = 1000ms;
-
-void CountRanksPerCore(const wire::PeerTable& heard, PeerTable& peer_table) {
-  struct Load {
-    cpu_set_t cpus{};
-    int ranks = 0;
-  };
-  std::map<std::string, Load> machines;
-  std::map<std::pair<std::string, uint64_t>, int> ranks_in_group;
-  for (const wire::Member& member : heard.members()) {
-    cpu_set_t cpus{};
-    std::memcpy(&cpus, member.cpus().data(), std::min(member.cpus().size(), sizeof(cpus)));
-    Load& load = machines[member.machine_id()];
-    CPU_OR(&load.cpus, &load.cpus, &cpus);
-    ++load.ranks;
-    ++ranks_in_group[{member.machine_id(), member.cpu_group()}];
-  }
-  for (int rank = 0; rank < heard.members_size(); ++rank) {
-    const wire::Member& member = heard.members(rank);
-    const Load& load = machines[member.machine_id()];
-    // No core at all means a machine too large for cpu_set_t.
-    const int cores = CPU_COUNT(&load.cpus);
-    double ranks_per_core = cores == 0 ? 1 : static_cast<double>(load.ranks) / cores;
-    if (member.cpu_quota() > 0) {
-      const int sharing = ranks_in_group[{member.machine_id(), member.cpu_group()}];
-      ranks_per_core = std::max(ranks_per_core, sharing / member.cpu_quota());
-    }
-    peer_table.most_ranks_per_core = std::max(peer_table.most_ranks_per_core, ranks_per_core);
-    if (rank == static_cast<int>(peer_table.rank))
-      peer_table.oversubscribed_here = ranks_per_core > 1;
-  }
-}
+constexpr Duration kCheckEvery = 50ms;
 
 class Client {
  public:
@@ -76,15 +42,46 @@ class Client {
     }
     reactor_.After(settings_.connect_timeout - (Clock::now() - request_.since),
                    [this] { OnTimeout(); });
+    if (request_.options.check) reactor_.After(kCheckEvery, [this] { Check(); });
     reactor_.Run();
+    Log(LogLevel::kDebug, "at the rendezvous this rank ", reactor_.traffic().ToString());
     HCCLX_RETURN_IF_ERROR(outcome_);
     return std::move(bootstrap_);
   }
 
  private:
   void Finish(absl::Status outcome) {
+    if (std::exchange(finished_, true)) return;
     outcome_ = std::move(outcome);
-    reactor_.Stop();
+    // They have their answer already, unless this rank never got one.
+    children_.Answer(FailureMessage(HcclCodeOf(outcome_), outcome_.message()).SerializeAsString());
+    StopWhenDelivered(After(kDeliverWithin));
+  }
+
+  void StopWhenDelivered(Deadline deadline) {
+    if (children_.flushed() || Clock::now() > deadline) return reactor_.Stop();
+    reactor_.After(2ms, [this, deadline] { StopWhenDelivered(deadline); });
+  }
+
+  void SendUp(const wire::Rendezvous& message) {
+    if (connection_ && !finished_) connection_->Send(message.SerializeAsString());
+  }
+
+  // For a cause of this rank's own, which the others would take for its death.
+  void GiveUp(const absl::Status& cause) {
+    if (!host_.empty()) {
+      const wire::Rendezvous message =
+          FailureMessage(transport::IsLocalFault(cause) ? HcclCodeOf(cause) : HCCL_E_REMOTE,
+                         absl::StrCat(name_, " gave up: ", cause.message()));
+      SendUp(message);
+      children_.Answer(message.SerializeAsString());
+    }
+    Finish(cause);
+  }
+
+  void Check() {
+    if (const absl::Status status = request_.options.check(); !status.ok()) return GiveUp(status);
+    reactor_.After(kCheckEvery, [this] { Check(); });
   }
 
   void TakeLock() {
@@ -119,18 +116,26 @@ class Client {
     if (calls_ == 0) Call();
   }
 
-  void Call() {
-    address_ = &request_.addresses[calls_++ % request_.addresses.size()];
+  void Dial(const transport::Address& address, const transport::Secret& secret,
+            void (Client::*on_close)(const absl::Status&), const std::string& source_ip = "") {
     connection_ = transport::FramedConnection::Dial(
-        reactor_,
-        {*address_,
-         {.purpose = transport::Hello::kRendezvous},
-         request_.secret,
-         request_.source_ip},
+        reactor_, {address, {.purpose = transport::Hello::kRendezvous}, secret, source_ip},
         {.on_frame = [this](transport::FramedConnection&,
                             const std::string& frame) { OnFrame(frame); },
-         .on_close = [this](transport::FramedConnection&, const absl::Status& why) { HungUp(why); },
-         .on_connect = [this](transport::FramedConnection&) { Join(); }});
+         .on_close =
+             [this, on_close](transport::FramedConnection&, const absl::Status& why) {
+               connection_.reset();
+               if (!finished_) (this->*on_close)(why);
+             },
+         .on_connect =
+             [this](transport::FramedConnection&) {
+               if (host_.empty()) Join();
+             }});
+  }
+
+  void Call() {
+    address_ = &request_.addresses[calls_++ % request_.addresses.size()];
+    Dial(*address_, request_.secret, &Client::HungUp, request_.source_ip);
     if (request_.addresses.size() == 1 || request_.server_is_running) return;
     reactor_.After(kTryAnAddressFor, [this, call = std::weak_ptr(connection_)] {
       if (!call.expired() && host_.empty()) Call();
@@ -138,7 +143,6 @@ class Client {
   }
 
   void HungUp(const absl::Status& why) {
-    connection_.reset();
     if (!host_.empty()) return Finish(Error(HCCL_E_REMOTE, host_, " died during start-up"));
     if (!why.ok()) last_failure_ = std::string(why.message());
     if (transport::IsLocalFault(why)) return Finish(why);
@@ -189,31 +193,18 @@ class Client {
   }
 
   void Join() {
-    cpu_set_t cpus{};
-    sched_getaffinity(0, sizeof(cpus), &cpus);
     wire::Rendezvous message;
     wire::Join& join = *message.mutable_join();
     join.set_rank(request_.rank);
     join.set_size(request_.size);
-    wire::Member& member = *join.mutable_member();
-    member.set_host_name(HostName());
-    // Machines that were restored from one snapshot differ only in their addresses.
-    const std::string from = transport::LocalAddressOf(connection_->socket()).ip;
-    member.set_host_id(absl::StrCat(HostId(), "/", IsLoopback(from) ? "" : from));
-    member.set_machine_id(MachineId());
-    member.set_pid(getpid());
-    member.set_process(ProcessId());
+    wire::Member& member = *join.mutable_member() =
+        DescribeProcess(settings_, transport::LocalAddressOf(connection_->socket()).ip);
+    host_id_ = member.host_id();
     member.set_device(request_.device);
     member.set_server(request_.server_label);
     member.set_local_name(local_name_);
-    member.set_cpus(&cpus, sizeof(cpus));
-    member.set_buffer_bytes(settings_.buffer_bytes);
-    member.set_transport(settings_.transport);
-    if (const std::optional<CpuQuota> quota = ReadCpuQuota()) {
-      member.set_cpu_quota(quota->cores);
-      member.set_cpu_group(quota->group);
-    }
-    member.set_on_gpu(context::DevicesAreGpus());
+    const RunningJobs& running = request_.options.running_jobs;
+    join.mutable_running_jobs()->insert(running.begin(), running.end());
     for (const std::string& id : request_.job_ids) join.add_job_ids(id);
     if (const absl::Status opened = OpenListeners(member); !opened.ok()) {
       join.mutable_failure()->set_code(HcclCodeOf(opened));
@@ -223,25 +214,78 @@ class Client {
   }
 
   void OnFrame(const std::string& frame) {
+    if (finished_) return;
     wire::Rendezvous message;
     if (frame.empty() || !message.ParseFromString(frame)) {
       return Finish(Refused(address_->ToString() + " refused the call"));
     }
     if (message.has_host()) {
       host_ = Printable(message.host());
-      Log(LogLevel::kInfo, "waiting for the other ranks at ", address_->ToString(), " with ",
-          host_);
+      attached_ = !parent_.empty();
+      children_.Greet(frame);
+      Log(LogLevel::kInfo, "waiting for the other ranks at ", address_->ToString(), " with ", host_,
+          attached_ ? ", through " : "", parent_);
     }
+    if (message.has_place()) TakePlace(message.place());
+    if (message.has_peer_table() || message.has_failure()) children_.Answer(frame);
     if (message.has_peer_table()) Finish(AcceptPeerTable(message.peer_table()));
-    if (message.has_failure()) {
-      const int32_t code = message.failure().code();
-      Finish(
-          Error(code > 0 && code < HCCL_E_RESERVED ? static_cast<HcclResult>(code) : HCCL_E_NETWORK,
-                Printable(message.failure().text())));
+    if (message.has_failure()) Finish(StatusOf(message.failure()));
+  }
+
+  transport::Secret JobSecret(const std::string& salt) const {
+    return transport::Hmac(request_.secret, "job" + salt);
+  }
+
+  void TakePlace(const wire::Place& place) {
+    name_ = Printable(place.name());
+    for (uint32_t index = place.index(); index >= kFanOut; index = ParentOf(index)) ++depth_;
+    const transport::Secret secret = JobSecret(place.salt());
+    const Fd none;
+    const std::array<const Fd*, 2> listeners = {
+        &bootstrap_.local_listener, network_listener_.ok() ? &*network_listener_ : &none};
+    const absl::Status listening =
+        children_.Await(place.index(), request_.size, listeners, {secret, settings_.whitelist});
+    if (!place.has_parent()) return listening.ok() ? void() : GiveUp(listening);
+
+    parent_ = Printable(place.parent_name());
+    const transport::Endpoint parent = EndpointOf(place.parent(), address_->ip);
+    if (!listening.ok()) return CannotAttach(listening);
+    if (parent.host_id != host_id_ && parent.network.port == 0) {
+      return CannotAttach(
+          Error(HCCL_E_UNAVAIL, "it has no port; widen HCCL_HOST_SOCKET_PORT_RANGE"));
     }
+    Dial(parent.host_id == host_id_ ? parent.local : parent.network, secret, &Client::ParentHungUp);
+    wire::Rendezvous message;
+    message.mutable_attached()->set_index(place.index());
+    message.mutable_attached()->set_name(name_);
+    SendUp(message);
+  }
+
+  void ParentHungUp(const absl::Status& why) {
+    if (attached_) return Finish(Error(HCCL_E_REMOTE, parent_, " died during start-up"));
+    CannotAttach(why);
+  }
+
+  // The parent may have left because start-up has failed, and then the server knows why.
+  void CannotAttach(const absl::Status& why) {
+    outcome_ = why.ok() || HcclCodeOf(why) == HCCL_E_NOT_FOUND
+                   ? Error(HCCL_E_REMOTE, parent_, " died during start-up")
+                   : Error(HcclCodeOf(why), name_, " cannot reach ", parent_, ": ", why.message());
+    parent_.clear();
+    Dial(*address_, request_.secret, &Client::ServerHasGone, request_.source_ip);
+    SendUp(FailureMessage(HcclCodeOf(outcome_), outcome_.message()));
+  }
+
+  void ServerHasGone(const absl::Status& /*why*/) {
+    Finish(Error(HcclCodeOf(outcome_), outcome_.message(), ", or left because ", host_, " had"));
+  }
+
+  void OnChildMessage(const wire::Rendezvous& message) {
+    message.has_out_of_time() ? OnTimeout() : SendUp(message);
   }
 
   void OnTimeout() {
+    if (std::exchange(out_of_time_, true)) return;
     const std::string limit =
         absl::StrCat(" within ", Seconds(settings_.connect_timeout), " s (HCCL_CONNECT_TIMEOUT)");
     if (host_.empty()) {
@@ -258,38 +302,26 @@ class Client {
     }
     wire::Rendezvous message;
     message.set_out_of_time(true);
-    connection_->Send(message.SerializeAsString());
-    reactor_.After(kAwaitMissingList, [this, limit] {
-      Finish(Error(HCCL_E_TIMEOUT, host_, " did not answer", limit, "; it is stopped or cut off"));
+    SendUp(message);
+    // The rank next to a stopped one is the first to stop waiting, and tells those below it.
+    reactor_.After(depth_ * kAwaitMissingList, [this, limit] {
+      Finish(Error(HCCL_E_TIMEOUT, parent_.empty() ? host_ : parent_, " did not answer", limit,
+                   "; it is stopped or cut off"));
     });
   }
 
   absl::Status AcceptPeerTable(const wire::PeerTable& heard) {
-    PeerTable& peer_table = bootstrap_.peer_table;
     const auto self = std::ranges::find(heard.members(), local_name_, &wire::Member::local_name);
     if (self == heard.members().end() || heard.salt().size() != sizeof(transport::Nonce) ||
         heard.members_size() != static_cast<int>(request_.size)) {
       return Error(HCCL_E_NETWORK, "the rendezvous sent a malformed peer table");
     }
-    peer_table.rank = self - heard.members().begin();
-    peer_table.job = heard.job();
-    peer_table.round_trip = std::chrono::microseconds(heard.round_trip_us());
-    peer_table.secret = transport::Hmac(request_.secret, "job" + heard.salt());
-    peer_table.buffer_bytes = settings_.buffer_bytes;
-    for (const wire::Member& member : heard.members()) {
-      const transport::Endpoint endpoint = {
-          .rank = static_cast<uint32_t>(peer_table.members.size()),
-          .server = member.server(),
-          .host_id = member.host_id(),
-          .process = member.process(),
-          .local = {.local_name = member.local_name()},
-          .network = {.ip = member.ip().empty() ? address_->ip : member.ip(),
-                      .port = static_cast<uint16_t>(member.port())}};
-      peer_table.members.push_back({endpoint, member.host_name(), member.pid(), member.device()});
-      peer_table.buffer_bytes = std::min(peer_table.buffer_bytes, member.buffer_bytes());
-    }
-    CountRanksPerCore(heard, peer_table);
-    return CheckReach();
+    bootstrap_.peer_table = ReadPeerTable(heard, self - heard.members().begin(), address_->ip);
+    bootstrap_.peer_table.secret = JobSecret(heard.salt());
+    bootstrap_.running_job = heard.running_job();
+    bootstrap_.running_ranks.assign(heard.running_ranks().begin(), heard.running_ranks().end());
+    // The running job has its own listeners.
+    return bootstrap_.running_ranks.empty() ? CheckReach() : absl::OkStatus();
   }
 
   absl::Status CheckReach() {
@@ -312,26 +344,32 @@ class Client {
   }
 
   transport::Reactor reactor_;
+  Children children_{reactor_,
+                     {.on_message = std::bind_front(&Client::OnChildMessage, this),
+                      .on_exhausted = std::bind_front(&Client::GiveUp, this)}};
   const JoinRequest& request_;
   const config::Settings& settings_;
   const std::string local_name_ =
       absl::StrCat(transport::LocalNamePrefix(), "rank.", absl::Hex(RandomId()));
-  std::shared_ptr<transport::FramedConnection> connection_;
+  std::string name_ = DescribeRank(request_.rank, HostName(), getpid());
+  std::string host_id_;
+  std::shared_ptr<transport::FramedConnection> connection_;  // To the server, or else the parent.
   std::shared_ptr<transport::FramedConnection> lock_holder_;
   const transport::Address* address_ = nullptr;
   int calls_ = 0;
   std::string last_failure_ = "no reply";
-  std::string host_;  // Set once the server has answered.
+  std::string host_;    // Set once the server has answered.
+  std::string parent_;  // Empty if that is the server.
+  bool attached_ = false;
+  int depth_ = 1;
+  bool out_of_time_ = false;
+  bool finished_ = false;
   absl::StatusOr<Fd> network_listener_;
   BootstrapResult bootstrap_;
   absl::Status outcome_;
 };
 
 }  // namespace
-
-std::string DescribeRank(uint32_t rank, absl::string_view host_name, uint32_t pid) {
-  return absl::StrCat("rank ", rank, " (host ", host_name, ", pid ", pid, ")");
-}
 
 const char* EveryAddress(absl::string_view ip) {
   return absl::StrContains(ip, ':') ? "::" : "0.0.0.0";

@@ -27,6 +27,7 @@ struct JoinRequest {
   JobIds job_ids;
   std::string source_ip;  // To call from, if set.
   std::string lock_name;  // Of the Unix socket that only one process with this rank can hold.
+  JoinOptions options;
   Clock::time_point since = Clock::now();
 };
 

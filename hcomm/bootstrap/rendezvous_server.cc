@@ -10,11 +10,13 @@
 #include "absl/strings/str_join.h"
 #include "base/hash.h"
 #include "base/lifetime.h"
+#include "base/log.h"
 #include "base/thread.h"
 #include "hcomm/bootstrap/identity.h"
 #include "hcomm/bootstrap/peer_table.h"
 #include "hcomm/bootstrap/rendezvous.pb.h"
 #include "hcomm/bootstrap/rendezvous_spec.h"
+#include "hcomm/bootstrap/rendezvous_tree.h"
 #include "transport/net/congestion.h"
 #include "transport/net/framed_connection.h"
 
@@ -24,8 +26,22 @@ namespace {
 using std::chrono_literals::operator""ms;
 
 constexpr Duration kLingerAfterFailure = 500ms;
-constexpr Duration kFlushWithin = 10'000ms;
 constexpr size_t kMostNamed = 16;
+
+// If every rank is in one running job, as a different rank of it, the peer table says so.
+void FindRunningJob(std::span<const wire::Join> joins, wire::PeerTable& peer_table) {
+  for (const auto& running : joins.front().running_jobs()) {
+    std::vector<uint32_t> ranks;
+    for (const wire::Join& join : joins) {
+      const auto rank = join.running_jobs().find(running.first);
+      if (rank == join.running_jobs().end()) break;
+      ranks.push_back(rank->second);
+    }
+    if (std::set(ranks.begin(), ranks.end()).size() < joins.size()) continue;
+    peer_table.set_running_job(running.first);
+    return peer_table.mutable_running_ranks()->Add(ranks.begin(), ranks.end());
+  }
+}
 
 class Server {
  public:
@@ -66,7 +82,7 @@ class Server {
  private:
   struct PendingRank {
     std::shared_ptr<transport::FramedConnection> connection;
-    std::optional<wire::Join> join;
+    std::string name;  // Empty until it has joined.
     bool refused = false;
   };
 
@@ -74,6 +90,7 @@ class Server {
     reactor_.Run();
     acceptor_.reset();
     pending_.clear();
+    Log(LogLevel::kDebug, "the rendezvous server ", reactor_.traffic().ToString());
     finished_ = true;
   }
 
@@ -106,13 +123,19 @@ class Server {
     wire::Rendezvous message;
     PendingRank& pending = pending_.at(&from);
     if (!message.ParseFromString(frame)) return OnClose(from);
-    if (succeeded_ && !pending.join) return OnClose(from);
+    if (succeeded_ && pending.name.empty()) return OnClose(from);
     if (pending.refused) return;
-    if (message.has_join() && !pending.join) {
-      AddRank(pending, message.join());
-    } else if (message.has_out_of_time() && !verdict_) {
-      TimeOut();
+    if (message.has_join() && pending.name.empty()) return AddRank(pending, message.join());
+    if (message.has_failure() && pending.name.empty() && !unattached_.empty()) {
+      // It could not reach its parent, which may have left because start-up had failed.
+      if (!verdict_) Fail(StatusOf(message.failure()));
+      return from.Send(*verdict_);
     }
+    if (verdict_ || pending.name.empty()) return;
+    if (message.has_failure()) Fail(StatusOf(message.failure()));
+    if (message.has_out_of_time()) TimeOut();
+    if (message.has_attached() && unattached_.erase(message.attached().index()) > 0)
+      SucceedIfDone();
   }
 
   // Keeps the ids if none contradicts one that was seen before.
@@ -133,10 +156,12 @@ class Server {
   void AddRank(PendingRank& pending, const wire::Join& join) {
     if (const absl::Status ours = CheckJobIds(join.job_ids()); !ours.ok()) {
       pending.refused = true;
-      return pending.connection->Send(FailureOf(HCCL_E_PARA, ours.message()).SerializeAsString());
+      return pending.connection->Send(
+          FailureMessage(HCCL_E_PARA, ours.message()).SerializeAsString());
     }
-    pending.join = join;
+    pending.name = NameOf(join);
     joined_.push_back(join);
+    round_trips_.push_back(transport::RoundTripOf(pending.connection->socket()));
     SendGreeting(*pending.connection);
     if (verdict_) return pending.connection->Send(*verdict_);
     if (joined_.size() == 1) {
@@ -148,13 +173,27 @@ class Server {
       host_has_rank_ = true;
       host_ = NameOf(join);
       for (auto& [connection, other] : pending_) {
-        if (other.join) SendGreeting(*connection);
+        if (!other.name.empty()) SendGreeting(*connection);
       }
     }
-    if (const absl::Status fits = Check(join); !fits.ok()) {
-      return Fail(HcclCodeOf(fits), fits.message());
-    }
-    if (joined_.size() == join.size()) Succeed();
+    if (const absl::Status fits = Check(join); !fits.ok()) return Fail(fits);
+    if (join.size() > kFanOut) PlaceLatest(*pending.connection);
+    SucceedIfDone();
+  }
+
+  void PlaceLatest(transport::FramedConnection& connection) {
+    const uint32_t index = joined_.size() - 1;
+    wire::Rendezvous message;
+    wire::Place& place = *message.mutable_place();
+    place.set_index(index);
+    place.set_name(NameOf(joined_.back()));
+    place.set_salt(salt_.data(), salt_.size());
+    if (index < kFanOut) return connection.Send(message.SerializeAsString());
+    *place.mutable_parent() = joined_[ParentOf(index)].member();
+    place.set_parent_name(NameOf(joined_[ParentOf(index)]));
+    connection.Send(message.SerializeAsString());
+    unattached_.insert(index);
+    pending_.erase(&connection);  // A new socket has taken these few bytes at once.
   }
 
   absl::Status Check(const wire::Join& join) {
@@ -168,6 +207,9 @@ class Server {
       return Error(HCCL_E_PARA, NameOf(join), " says that the job has ", join.size(),
                    " ranks, but ", NameOf(first), " says ", first.size(),
                    "; pass the same number on every rank");
+    }
+    if (joined_.size() > join.size() && join.rank() == RendezvousSpec::kAnyRank) {
+      return Error(HCCL_E_PARA, NameOf(join), " is one too many for a job of ", join.size());
     }
     if (join.member().transport() != first.member().transport()) {
       return Error(HCCL_E_PARA, NameOf(join), " has HCCLX_TRANSPORT=", join.member().transport(),
@@ -195,13 +237,19 @@ class Server {
 
   void OnClose(transport::FramedConnection& from) {
     const auto node = pending_.extract(&from);
-    if (verdict_ || !node.mapped().join) return;
-    Fail(HCCL_E_REMOTE, absl::StrCat(NameOf(*node.mapped().join), " died during start-up"));
+    if (verdict_ || node.mapped().name.empty()) return;
+    Fail(Error(HCCL_E_REMOTE, node.mapped().name, " died during start-up"));
   }
 
   void TimeOut() {
     if (joined_.empty()) return;
     const uint32_t size = joined_.front().size();
+    if (joined_.size() == size) {
+      const uint32_t index = *unattached_.begin();
+      return Fail(Error(HCCL_E_TIMEOUT, NameOf(joined_[index]), " arrived, but did not report in ",
+                        "time through ", NameOf(joined_[ParentOf(index)]),
+                        "; one of them, or a rank that relays for them, is stopped or cut off"));
+    }
     std::vector<std::string> missing;
     for (uint32_t rank = 0; !ranks_.empty() && rank < size && missing.size() < kMostNamed; ++rank) {
       if (!ranks_.contains(rank)) missing.push_back(absl::StrCat("rank ", rank));
@@ -209,18 +257,20 @@ class Server {
     if (const size_t unnamed = size - joined_.size() - missing.size(); unnamed > 0) {
       missing.push_back(absl::StrCat(unnamed, " more"));
     }
-    Fail(HCCL_E_TIMEOUT,
-         absl::StrCat(absl::StrJoin(missing, ", "), " did not arrive in time (", joined_.size(),
-                      " of ", size, " did); start every rank, or raise HCCL_CONNECT_TIMEOUT"));
+    Fail(Error(HCCL_E_TIMEOUT, absl::StrJoin(missing, ", "), " did not arrive in time (",
+               joined_.size(), " of ", size,
+               " did); start every rank, or raise HCCL_CONNECT_TIMEOUT"));
   }
 
-  void Succeed() {
+  void SucceedIfDone() {
+    if (joined_.size() != joined_.front().size() || !unattached_.empty()) return;
     // The next job may use the same address as soon as one rank has its answer.
     acceptor_.reset();
     succeeded_ = true;
     const auto own = std::ranges::find(
         joined_, ProcessId(), [](const wire::Join& join) { return join.member().process(); });
     const std::string here = own == joined_.end() ? HostId() : own->member().host_id();
+    const Duration round_trip = TypicalRoundTrip(here);
     // Ranks that came without a number get one by host and device, this host first.
     std::ranges::sort(joined_, {}, [&](const wire::Join& join) {
       const wire::Member& member = join.member();
@@ -230,10 +280,10 @@ class Server {
     wire::Rendezvous message;
     wire::PeerTable& peer_table = *message.mutable_peer_table();
     peer_table.set_job(RandomId());
-    const transport::Nonce salt = transport::RandomSecret();
-    peer_table.set_salt(salt.data(), salt.size());
+    peer_table.set_salt(salt_.data(), salt_.size());
     for (const wire::Join& join : joined_) *peer_table.add_members() = join.member();
-    peer_table.set_round_trip_us(TypicalRoundTrip(here) / std::chrono::microseconds(1));
+    peer_table.set_round_trip_us(round_trip / std::chrono::microseconds(1));
+    FindRunningJob(joined_, peer_table);
     dismissed_ = true;
     Announce(message);
   }
@@ -241,32 +291,25 @@ class Server {
   // The median over the ranks of other hosts. Their connections have measured it already.
   Duration TypicalRoundTrip(const std::string& here) const {
     std::vector<Duration> trips;
-    for (const auto& [connection, pending] : pending_) {
-      if (pending.join && pending.join->member().host_id() != here) {
-        trips.push_back(transport::RoundTripOf(connection->socket()));
-      }
+    for (size_t index = 0; index < joined_.size(); ++index) {
+      if (joined_[index].member().host_id() != here) trips.push_back(round_trips_[index]);
     }
     std::ranges::sort(trips);
     return trips.empty() ? Duration() : trips[(trips.size() - 1) / 2];
   }
 
-  static wire::Rendezvous FailureOf(HcclResult code, absl::string_view text) {
-    wire::Rendezvous message;
-    message.mutable_failure()->set_code(code);
-    message.mutable_failure()->set_text(std::string(text));
-    return message;
+  void Fail(const absl::Status& cause) {
+    Announce(FailureMessage(HcclCodeOf(cause), cause.message()));
   }
 
-  void Fail(HcclResult code, absl::string_view text) { Announce(FailureOf(code, text)); }
-
   void FailHere(const absl::Status& cause) {
-    if (!verdict_) Fail(HcclCodeOf(cause), absl::StrCat(host_, " ", cause.message()));
+    if (!verdict_) Fail(Error(HcclCodeOf(cause), host_, " ", cause.message()));
   }
 
   void Announce(const wire::Rendezvous& message) {
     verdict_ = message.SerializeAsString();
     for (auto& [connection, pending] : pending_) {
-      if (pending.join) connection->Send(*verdict_);
+      if (!pending.name.empty()) connection->Send(*verdict_);
     }
     StopWhenDone(Clock::now());
   }
@@ -274,12 +317,13 @@ class Server {
   void StopWhenDone(Clock::time_point announced) {
     const bool flushed =
         std::ranges::all_of(pending_, [](const auto& pending) { return pending.first->flushed(); });
-    const bool all_came = joined_.size() >= (joined_.empty() ? size_ : joined_.front().size());
+    const bool all_came =
+        unattached_.empty() && joined_.size() >= (joined_.empty() ? size_ : joined_.front().size());
     // A failure is kept at least until this process's own rank has come for it.
     const Duration linger = !dismissed_ ? timeout_
                             : all_came  ? Duration::zero()
                                         : kLingerAfterFailure;
-    if (Clock::now() >= announced + linger + (flushed ? Duration::zero() : kFlushWithin)) {
+    if (Clock::now() >= announced + linger + (flushed ? Duration::zero() : kDeliverWithin)) {
       return reactor_.Stop();
     }
     reactor_.After(flushed ? 20ms : 2ms, [this, announced] { StopWhenDone(announced); });
@@ -291,7 +335,11 @@ class Server {
   std::map<std::string, std::string> job_ids_;  // By name.
   std::optional<transport::Acceptor> acceptor_;
   std::map<transport::FramedConnection*, PendingRank> pending_;
+  const transport::Nonce salt_ = transport::RandomSecret();
+  // These two are in the order of arrival, by which the next counts too.
   std::vector<wire::Join> joined_;
+  std::vector<Duration> round_trips_;
+  std::set<uint32_t> unattached_;
   std::set<uint32_t> ranks_;
   std::string host_ = absl::StrCat("the process that hosts the rendezvous, usually rank 0 (host ",
                                    HostName(), ", pid ", getpid(), ")");

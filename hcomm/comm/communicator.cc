@@ -76,7 +76,7 @@ Communicator::Communicator(std::shared_ptr<CommResources> resources, CommConfig 
                            std::shared_ptr<Context> context)
     : rank_(resources->health().membership.rank),
       size_(resources->health().membership.job_ranks.size()),
-      job_rank_(resources->health().membership.job_ranks[rank_]),
+      origin_rank_(rank_),
       name_(resources->health().membership.name),
       config_(std::move(config)),
       context_(std::move(context)),
@@ -178,21 +178,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Split(std::span<cons
   HCCLX_ASSIGN_OR_RETURN(
       auto child, Create(parent.service, std::move(membership), std::move(config), context_));
   child->is_split_ = true;
+  child->origin_rank_ = origin_rank_;
   return child;
-}
-
-absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Shrink(Duration timeout) {
-  HCCLX_ASSIGN_OR_RETURN(const CommControl old, Control());
-  const std::lock_guard lock(shrink_mutex_);
-  if (shrunk_) {
-    return Error(HCCL_E_PARA, "communicator ", Quoted(name_),
-                 " has been shrunk already; shrink the one that replaced it");
-  }
-  HCCLX_ASSIGN_OR_RETURN(Membership survivors, old.service->Shrink(old.health, timeout));
-  HCCLX_ASSIGN_OR_RETURN(auto shrunk, Create(old.service, std::move(survivors), config_, context_));
-  shrunk_ = true;
-  HCCLX_RETURN_IF_ERROR(shrunk->SetExecTimeout(exec_timeout_));
-  return shrunk;
 }
 
 absl::Status Communicator::SetExecTimeout(Duration timeout) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -31,7 +32,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   uint32_t rank() const { return rank_; }
   uint32_t size() const { return size_; }
-  uint32_t job_rank() const { return job_rank_; }
+  // In the communicator that a rendezvous made, and that this one was split or shrunk from.
+  uint32_t origin_rank() const { return origin_rank_; }
   const std::string& name() const { return name_; }
   const CommConfig& config() const { return config_; }
   const std::shared_ptr<Context>& context() const { return context_; }
@@ -67,7 +69,17 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Talks to nobody. `ranks` are this communicator's, and include this rank.
   absl::StatusOr<std::shared_ptr<Communicator>> Split(std::span<const uint32_t> ranks, uint64_t id,
                                                       CommConfig config);
+
+  // These replace the communicator by another. They are in communicator_recovery.cc.
   absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Duration timeout);
+  // Meets the new ranks. It must give up when its argument returns an error.
+  using MeetNewRanks = std::function<absl::StatusOr<std::shared_ptr<Communicator>>(
+      const std::function<absl::Status()>& check)>;
+  absl::StatusOr<std::shared_ptr<Communicator>> Grow(const MeetNewRanks& meet, Duration timeout);
+  // On the result of that meeting: ok once every old rank has chosen to go on in it.
+  absl::Status ConfirmGrowth(Duration timeout);
+  // Which rank of `other` this one's `rank` is, or -1.
+  absl::StatusOr<int32_t> TranslateRank(uint32_t rank, Communicator& other);
 
   void Suspend() { suspended_ = true; }
   // Every rank calls it, and gets new links. That revives a communicator that has failed.
@@ -82,6 +94,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  private:
   absl::StatusOr<CommControl> Control();
   absl::Status Destroyed() const;
+  absl::Status CheckNotReplaced() const;
+  absl::StatusOr<std::shared_ptr<Communicator>> ReplaceBy(const CommControl& old,
+                                                          Membership survivors);
   absl::Status RejectionStatus() const;
   bool ready() const { return !closing_ && !suspended_ && !resources_->health().failed_here(); }
 
@@ -115,7 +130,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   const uint32_t rank_;
   const uint32_t size_;
-  const uint32_t job_rank_;
+  uint32_t origin_rank_;
   const std::string name_;
   const CommConfig config_;
   const std::shared_ptr<Context> context_;
@@ -125,8 +140,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<bool> suspended_{false};
   std::atomic<Duration> exec_timeout_;
   std::mutex barrier_mutex_;
-  std::mutex shrink_mutex_;
-  bool shrunk_ = false;
+  std::mutex replace_mutex_;
+  const char* replaced_ = nullptr;  // How: "shrunk" or "grown".
 
   // Held from a call's taking its turn until it has joined its stream, so the two orders agree.
   mutable SpinLock lock_;

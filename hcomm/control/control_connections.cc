@@ -3,7 +3,39 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace hcclx::control {
+
+ControlConnections::ControlConnections(Reactor& reactor, const PeerTable& peer_table,
+                                       Handlers handlers)
+    : reactor_(reactor),
+      peer_table_(peer_table),
+      handlers_(std::move(handlers)),
+      short_(reactor,
+             {.address =
+                  [this](uint32_t rank) { return AddressOf(rank, transport::Hello::kOneMessage); },
+              .unreachable = [this](uint32_t rank) { return muted_ || lost(rank); },
+              .on_late =
+                  [this](uint32_t rank) {
+                    if (!lost(rank)) overdue_.try_emplace(rank);
+                  }}) {}
+
+void ControlConnections::AdoptShort(uint32_t rank, Fd socket) {
+  const auto on_frame = [this, rank](FramedConnection& caller, const std::string& frame) {
+    wire::ControlMessage message;
+    if (muted_ || !message.ParseFromString(frame)) return;
+    asking_ = &caller;
+    const absl::Cleanup handled = [this] { asking_ = nullptr; };
+    Deliver(rank, message);
+    if (!message.has_query()) short_callers_.remove(caller.shared_from_this());
+  };
+  short_callers_.push_back(FramedConnection::Adopt(
+      reactor_, std::move(socket),
+      {.on_frame = on_frame, .on_close = [this](FramedConnection& caller, const absl::Status&) {
+         short_callers_.remove(caller.shared_from_this());
+       }}));
+}
 
 void ControlConnections::Adopt(uint32_t rank, Fd socket) {
   connections_.emplace(
@@ -30,15 +62,18 @@ ControlConnections::Connections::iterator ControlConnections::Find(uint32_t rank
                       [&](const auto& entry) { return entry.second.framed.get() == &framed; });
 }
 
+transport::ConnectRequest ControlConnections::AddressOf(uint32_t rank, uint16_t purpose) const {
+  const transport::Endpoint& peer = peer_table_.members[rank].endpoint;
+  return {peer.host_id == peer_table_.self().endpoint.host_id ? peer.local : peer.network,
+          {.purpose = purpose, .from = peer_table_.rank},
+          peer_table_.secret};
+}
+
 FramedConnection& ControlConnections::Connect(uint32_t rank) {
   const auto known = connections_.lower_bound(rank);
   if (known != connections_.end() && known->first == rank) return *known->second.framed;
-  const transport::Endpoint& peer = peer_table_.members[rank].endpoint;
-  transport::ConnectRequest connector{
-      peer.host_id == peer_table_.self().endpoint.host_id ? peer.local : peer.network,
-      {.purpose = transport::Hello::kControl, .from = peer_table_.rank},
-      peer_table_.secret};
-  const auto framed = FramedConnection::Dial(reactor_, std::move(connector), HandlersFor(rank));
+  const auto framed = FramedConnection::Dial(reactor_, AddressOf(rank, transport::Hello::kControl),
+                                             HandlersFor(rank));
   connections_.emplace(rank, Connection{framed, false});
   return *framed;
 }
@@ -50,6 +85,23 @@ void ControlConnections::Send(uint32_t rank, const wire::ControlMessage& message
   FramedConnection& framed = Connect(rank);
   Find(rank, framed)->second.needed |= !message.query().everything();
   framed.Send(message.SerializeAsString());
+}
+
+void ControlConnections::SendAmong(size_t ranks, uint32_t rank,
+                                   const wire::ControlMessage& message) {
+  if (!IsLarge(ranks)) return Send(rank, message);
+  if (rank == peer_table_.rank)
+    return short_.WhenIdle([this, rank, message] { Deliver(rank, message); });
+  short_.Send({.rank = rank,
+               .frame = std::make_shared<std::string>(message.SerializeAsString()),
+               .done = [this, rank](const std::string& /*reply*/, const absl::Status& why) {
+                 if (!why.ok()) HandleClose(rank, why, /*heard=*/false, /*needed=*/true);
+               }});
+}
+
+void ControlConnections::Reply(uint32_t rank, const wire::ControlMessage& message) {
+  if (asking_ == nullptr) return Send(rank, message);
+  asking_->Send(message.SerializeAsString());
 }
 
 void ControlConnections::Ping(uint32_t rank) {
@@ -67,13 +119,33 @@ void ControlConnections::Ask(std::span<const uint32_t> ranks, wire::Query query,
   query.set_id(id);
   wire::ControlMessage message;
   *message.mutable_query() = std::move(query);
+  const auto frame =
+      IsLarge(ranks.size()) ? std::make_shared<std::string>(message.SerializeAsString()) : nullptr;
   for (const uint32_t rank : ranks) {
     if (rank != peer_table_.rank && lost(rank)) continue;
     entry.pending.insert(rank);
-    overdue_.try_emplace(rank);
-    Send(rank, message);
+    if (frame && rank != peer_table_.rank) {
+      AskOnShortConnection(rank, frame, id, timeout, !message.query().everything());
+    } else {
+      overdue_.try_emplace(rank);
+      Send(rank, message);
+    }
   }
+  // Each short connection has a timeout of its own, which starts when its turn comes.
+  if (frame && !entry.pending.empty()) return;
   reactor_.After(entry.pending.empty() ? Duration() : timeout, [this, id] { Finish(id); });
+}
+
+void ControlConnections::AskOnShortConnection(uint32_t rank,
+                                              const std::shared_ptr<const std::string>& frame,
+                                              uint64_t query, Duration timeout, bool needed) {
+  short_.Send({rank, frame, timeout, [=, this](const std::string& reply, const absl::Status& why) {
+                 wire::ControlMessage message;
+                 if (!muted_ && message.ParseFromString(reply) && message.has_reply())
+                   Deliver(rank, message);
+                 if (!why.ok()) HandleClose(rank, why, /*heard=*/false, needed);
+                 Settle(query, rank);
+               }});
 }
 
 void ControlConnections::Finish(uint64_t entry) {
@@ -107,6 +179,11 @@ void ControlConnections::Closed(uint32_t rank, const FramedConnection& framed,
   const bool heard = connection->second.heard;
   const bool needed = connection->second.needed;
   connections_.erase(connection);
+  HandleClose(rank, why, heard, needed);
+}
+
+void ControlConnections::HandleClose(uint32_t rank, const absl::Status& why, bool heard,
+                                     bool needed) {
   if (muted_) return;
   if (transport::IsLocalFault(why)) {
     overdue_.erase(rank);  // It was never asked.
@@ -123,11 +200,14 @@ void ControlConnections::Closed(uint32_t rank, const FramedConnection& framed,
 }
 
 void ControlConnections::StopAwaiting(uint32_t rank) {
-  for (auto& [id, entry] : queries_) {
-    if (entry.pending.erase(rank) > 0 && entry.pending.empty()) {
-      reactor_.Post([this, id = id] { Finish(id); });
-    }
-  }
+  for (const auto& [id, entry] : queries_) Settle(id, rank);
+}
+
+void ControlConnections::Settle(uint64_t pending_query, uint32_t rank) {
+  const auto entry = queries_.find(pending_query);
+  if (entry == queries_.end() || entry->second.pending.erase(rank) == 0) return;
+  if (entry->second.pending.empty())
+    reactor_.Post([this, pending_query] { Finish(pending_query); });
 }
 
 std::map<uint32_t, Duration> ControlConnections::CountSilence(Duration most) {
@@ -144,6 +224,7 @@ bool ControlConnections::RecordExit(const wire::PeerExit& peer_exit) {
   const wire::PeerExit* known = ExitOf(peer_exit.job_rank());
   if (known != nullptr && known->kind() >= peer_exit.kind()) return false;
   peer_exits_[peer_exit.job_rank()] = peer_exit;
+  if (peer_exit.kind() == wire::PeerExit::SILENT) any_silent_ = true;
   overdue_.erase(peer_exit.job_rank());
   StopAwaiting(peer_exit.job_rank());
   return true;

@@ -43,6 +43,13 @@ void LeaveAndDelete(ControlService* service) {
   std::erase(live.services, service);
 }
 
+// What decides how a job's ranks are reached and watched.
+auto NetworkSettings(const config::Settings& settings) {
+  return std::tie(settings.transport, settings.heartbeat_timeout, settings.whitelist,
+                  settings.listen_ports, settings.if_ip, settings.interfaces.names,
+                  settings.interfaces.exclude, settings.interfaces.exact, settings.ipv6);
+}
+
 // Runs `start` on the service thread, and waits until the function that it is given is called.
 template <typename Result, typename Start>
 Result Await(Reactor& reactor, const Start& start) {
@@ -68,11 +75,39 @@ absl::StatusOr<std::shared_ptr<ControlService>> ControlService::Start(
   return service;
 }
 
+std::map<uint64_t, std::shared_ptr<ControlService>> ControlService::Shareable(
+    int32_t device, const config::Settings& settings) {
+  std::map<uint64_t, std::shared_ptr<ControlService>> shareable;
+  if (const auto faults = fault::ReadFaults(); !faults.ok() || !faults->empty()) return shareable;
+  // Dropping a last reference takes the lock, so these outlast it.
+  std::vector<std::shared_ptr<ControlService>> services;
+  {
+    LiveServices& live = ProcessWide<LiveServices>();
+    const std::lock_guard lock(live.mutex);
+    for (ControlService* service : live.services)
+      services.push_back(service->weak_from_this().lock());
+  }
+  std::map<uint64_t, int> ranks_here;
+  for (const std::shared_ptr<ControlService>& service : services) {
+    if (!service || service->peer_table_.self().device != device) continue;
+    ++ranks_here[service->peer_table_.job];
+    if (service->shareable_ && !service->connections_.any_silent() &&
+        NetworkSettings(service->settings_) == NetworkSettings(settings)) {
+      shareable[service->peer_table_.job] = service;
+    }
+  }
+  // Of two threads on one device, either may be the caller.
+  std::erase_if(shareable, [&](const auto& entry) { return ranks_here[entry.first] > 1; });
+  return shareable;
+}
+
 ControlService::ControlService(bootstrap::BootstrapResult bootstrap,
                                const config::Settings& settings,
                                const std::vector<fault::Fault>& faults)
     : peer_table_(std::move(bootstrap.peer_table)),
-      heartbeat_timeout_(settings.heartbeat_timeout),
+      settings_(settings),
+      // Faults count the ranks of their job, and a rank table's servers are its own.
+      shareable_(faults.empty() && peer_table_.self().endpoint.server.empty()),
       fault_injector_(faults, peer_table_.rank,
                       [this] { reactor_.Post([this] { connections_.Mute(); }); }),
       link_connector_(reactor_, peer_table_.self().endpoint, peer_table_.secret,
@@ -84,7 +119,7 @@ ControlService::ControlService(bootstrap::BootstrapResult bootstrap,
                                 const wire::ControlMessage& message) { Dispatch(from, message); },
            .on_exit = [this](const wire::PeerExit& peer_exit) { ring_.Publish(peer_exit); },
            .on_exhausted = std::bind_front(&ControlService::FailAll, this)}),
-      ring_(reactor_, peer_table_, connections_, registry_, heartbeat_timeout_),
+      ring_(reactor_, peer_table_, connections_, registry_, settings.heartbeat_timeout),
       prober_(reactor_, peer_table_, connections_, registry_, ring_),
       barriers_(reactor_, connections_, ring_),
       shrinker_(reactor_, peer_table_, connections_, registry_, ring_) {
@@ -112,6 +147,7 @@ ControlService::ControlService(bootstrap::BootstrapResult bootstrap,
 ControlService::~ControlService() {
   reactor_.Stop();
   thread_.join();
+  Log(LogLevel::kDebug, "the control service ", reactor_.traffic().ToString());
 }
 
 std::shared_ptr<CommHealth> ControlService::Open(Membership membership, Duration exec_timeout) {
@@ -119,9 +155,10 @@ std::shared_ptr<CommHealth> ControlService::Open(Membership membership, Duration
     reactor_.Post([this, failure] { ring_.Publish(failure); });
   };
   const auto probe = [this] { prober_.WakeSoon(); };
-  auto health = std::make_shared<CommHealth>(
-      CommHealth::Service{peer_table_, heartbeat_timeout_, fault_injector_, announce, probe},
-      std::move(membership), exec_timeout);
+  auto health =
+      std::make_shared<CommHealth>(CommHealth::Service{peer_table_, settings_.heartbeat_timeout,
+                                                       fault_injector_, announce, probe},
+                                   std::move(membership), exec_timeout);
   ProcessWide<health::ProcessRegistry>().Add(*health);
   reactor_.Post([this, health] {
     registry_.Add(health);
@@ -147,11 +184,10 @@ absl::Status ControlService::HostBarrier(const std::shared_ptr<CommHealth>& heal
   });
 }
 
-absl::StatusOr<Membership> ControlService::Shrink(const std::shared_ptr<CommHealth>& health,
-                                                  Duration timeout) {
-  health->Fail(Error(HCCL_E_REMOTE, "HcclxCommShrink was called"));
-  return Await<absl::StatusOr<Membership>>(reactor_, [=, this](Shrinker::Done done) {
-    shrinker_.Begin(health, timeout, std::move(done));
+Shrinker::Result ControlService::Shrink(const std::shared_ptr<CommHealth>& health, Duration timeout,
+                                        uint64_t grown_job) {
+  return Await<Shrinker::Result>(reactor_, [=, this](Shrinker::Done done) {
+    shrinker_.Begin(health, timeout, grown_job, std::move(done));
   });
 }
 
@@ -203,6 +239,7 @@ void ControlService::Fail(uint64_t communicator, const absl::Status& cause) {
 }
 
 void ControlService::FailAll(const absl::Status& cause) {
+  shareable_ = false;
   Fail(peer_table_.job, cause);
   for (const auto& [id, health] : registry_.open()) Fail(id, cause);
 }
@@ -231,6 +268,8 @@ void ControlService::Admit(const transport::Hello& hello, Fd socket) {
          }}));
   } else if (hello.from >= peer_table_.members.size()) {
     return;
+  } else if (hello.purpose == transport::Hello::kOneMessage) {
+    connections_.AdoptShort(hello.from, std::move(socket));
   } else if (hello.purpose == transport::Hello::kControl) {
     connections_.Adopt(hello.from, std::move(socket));
     // A rank without descriptors may have had no connection to send that on.
@@ -258,7 +297,7 @@ void ControlService::Dispatch(uint32_t from, const wire::ControlMessage& message
         if (query.link_is_full()) prober_.Drain(query.communicator(), query.from_rank());
       }
       reply.mutable_reply()->set_id(query.id());
-      return connections_.Send(from, reply);
+      return connections_.Reply(from, reply);
     }
     case wire::ControlMessage::kPeerExit:
       return ring_.Publish(message.peer_exit());

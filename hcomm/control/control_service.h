@@ -1,6 +1,7 @@
 // A rank's service thread, and the sockets that all its communicators share.
 #pragma once
 
+#include <atomic>
 #include <future>
 #include <list>
 #include <optional>
@@ -15,13 +16,20 @@
 namespace hcclx::control {
 
 // Any thread but its own may call these, or drop the last reference.
-class ControlService {
+class ControlService : public std::enable_shared_from_this<ControlService> {
  public:
   // Serves the listeners. The last reference sends the exit report, so that no peer takes this rank
   // for dead.
   static absl::StatusOr<std::shared_ptr<ControlService>> Start(bootstrap::BootstrapResult bootstrap,
                                                                const config::Settings& settings);
   ~ControlService();
+
+  // The services, by job, on which a new communicator from root info could run instead of starting
+  // its own. They are on this device, were started alike, and can still reach all living ranks.
+  static std::map<uint64_t, std::shared_ptr<ControlService>> Shareable(
+      int32_t device, const config::Settings& settings);
+  // Keeps `other` running for as long as this one. At most once.
+  void Retain(std::shared_ptr<ControlService> other) { retained_ = std::move(other); }
 
   const PeerTable& peer_table() const { return peer_table_; }
   transport::LinkConnector& link_connector() { return link_connector_; }
@@ -35,8 +43,9 @@ class ControlService {
 
   // These three block, and take one call per communicator at a time.
   absl::Status HostBarrier(const std::shared_ptr<CommHealth>& health, Duration timeout);
-  // Agrees with the other survivors on a new communicator.
-  absl::StatusOr<Membership> Shrink(const std::shared_ptr<CommHealth>& health, Duration timeout);
+  // Agrees with the other survivors on a new communicator, as Shrinker::Begin does.
+  Shrinker::Result Shrink(const std::shared_ptr<CommHealth>& health, Duration timeout,
+                          uint64_t grown_job);
   // After Close: an error if a neighbour's calls have differed from this rank's.
   absl::Status CompareLastCalls(const std::shared_ptr<CommHealth>& health);
 
@@ -60,7 +69,9 @@ class ControlService {
 
   const uint32_t generation_ = ForkGeneration();
   const PeerTable peer_table_;
-  const Duration heartbeat_timeout_;
+  const config::Settings settings_;
+  std::atomic<bool> shareable_;
+  std::shared_ptr<ControlService> retained_;
   fault::FaultInjector fault_injector_;
   Reactor reactor_;
   transport::LinkConnector link_connector_;

@@ -33,7 +33,7 @@ void HostBarriers::SendToRoot(uint64_t ticket, wire::BarrierMessage::Kind kind) 
   barrier.set_communicator(membership.id);
   barrier.set_rank(membership.rank);
   barrier.set_size(membership.job_ranks.size());
-  connections_.Send(membership.job_ranks.front(), message);
+  connections_.SendAmong(barrier.size(), membership.job_ranks.front(), message);
 }
 
 // Even a rank that knows of a failure asks rank 0 first: the barrier may have ended before it.
@@ -44,7 +44,9 @@ void HostBarriers::Check(uint64_t ticket) {
   const Clock::time_point now = Clock::now();
   if (waiter.withdrawn_at) {
     const bool lost = connections_.lost(health.membership.job_ranks.front());
-    if (now - *waiter.withdrawn_at > (lost ? kLastReplyWithin : kBarrierReplyWithin)) {
+    const Duration limit = (lost ? kLastReplyWithin : kBarrierReplyWithin) +
+                           ControlConnections::TimeToReach(health.membership.job_ranks.size());
+    if (now - *waiter.withdrawn_at > limit) {
       return Fail(ticket, absl::StrCat(health.namer().Name(0),
                                        " does not answer, and may be stopped or cut off"));
     }
@@ -55,7 +57,9 @@ void HostBarriers::Check(uint64_t ticket) {
   } else if (!waiter.asking) {
     WatchNext(ticket);
   }
-  reactor_.After(kBarrierPause, [this, ticket] { Check(ticket); });
+  // Or the checks of a large communicator's waiters would crowd out its last arrivals.
+  const Duration pause = ControlConnections::TimeToReach(health.membership.job_ranks.size()) / 4;
+  reactor_.After(std::max(kBarrierPause, pause), [this, ticket] { Check(ticket); });
 }
 
 // Nobody is told when a rank destroys one of its communicators, so each waiter asks another.
@@ -96,8 +100,9 @@ void HostBarriers::OnMessage(uint32_t from, const wire::BarrierMessage& barrier)
   if (barrier.kind() == wire::BarrierMessage::RELEASE)
     return Finish(barrier.ticket(), absl::OkStatus());
   const health::RankNamer namer = waiters_.at(barrier.ticket()).health->namer();
-  Fail(barrier.ticket(), absl::StrCat(namer.Names(health::SpanOf(barrier.missing())),
-                                      barrier.missing_size() == 1 ? " is" : " are", " missing"));
+  Fail(barrier.ticket(),
+       absl::StrCat(namer.Names(health::SpanOf(barrier.missing()), barrier.more_missing()),
+                    barrier.missing_size() == 1 ? " is" : " are", " missing"));
 }
 
 void HostBarriers::Arrive(uint32_t from, const wire::BarrierMessage& barrier) {
@@ -110,7 +115,7 @@ void HostBarriers::Arrive(uint32_t from, const wire::BarrierMessage& barrier) {
   message.mutable_barrier()->set_kind(wire::BarrierMessage::RELEASE);
   for (const auto& [rank, arrival] : state.arrivals) {
     message.mutable_barrier()->set_ticket(arrival.ticket);
-    connections_.Send(arrival.job_rank, message);
+    connections_.SendAmong(barrier.size(), arrival.job_rank, message);
   }
   states_.erase(barrier.communicator());
 }
@@ -140,9 +145,12 @@ void HostBarriers::Withdraw(uint32_t from, const wire::BarrierMessage& barrier) 
   reply.set_kind(wire::BarrierMessage::MISSING);
   reply.set_ticket(barrier.ticket());
   for (const std::vector<uint32_t>& ranks : missing) {
-    if (reply.missing().empty()) reply.mutable_missing()->Add(ranks.begin(), ranks.end());
+    if (!reply.missing().empty()) continue;
+    const auto named = std::span(ranks).first(std::min(ranks.size(), health::kMostRanksNamed));
+    reply.mutable_missing()->Add(named.begin(), named.end());
+    reply.set_more_missing(ranks.size() - named.size());
   }
-  connections_.Send(from, message);
+  connections_.SendAmong(barrier.size(), from, message);
 }
 
 }  // namespace hcclx::control

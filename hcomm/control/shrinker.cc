@@ -14,10 +14,9 @@ using std::chrono_literals::operator""ms;
 constexpr Duration kShrinkPause = 25ms;
 constexpr Duration kVoteWithin = 1000ms;
 constexpr Duration kLeaderTimeout = 1500ms;
-// Lower ranks get the first chance to lead.
+// Lower ranks get the first chance to lead. A leader reaches ranks faster than their turns come.
 constexpr Duration kStagger = 50ms;
-constexpr ptrdiff_t kMostStaggers = 20;
-// Beyond the caller's timeout, for changes of leader.
+// Beyond the caller's timeout, for changes of leader. Each rank's turn to lead comes on top.
 constexpr Duration kAgreeWithin = 8000ms;
 
 bool Contains(std::span<const uint32_t> ranks, uint32_t rank) {
@@ -32,10 +31,11 @@ bool IsQuorum(std::span<const uint32_t> voters, std::span<const uint32_t> electo
 
 }  // namespace
 
-void Shrinker::Begin(std::shared_ptr<CommHealth> health, Duration timeout, Done done) {
+void Shrinker::Begin(std::shared_ptr<CommHealth> health, Duration timeout, uint64_t grown_job,
+                     Done done) {
   State& entry = states_[health->membership.id];
-  entry.request =
-      std::make_shared<Request>(Request{std::move(health), After(timeout), std::move(done)});
+  entry.request = std::make_shared<Request>(
+      Request{std::move(health), After(timeout), grown_job, std::move(done)});
   Step(std::shared_ptr(entry.request));
 }
 
@@ -48,20 +48,22 @@ void Shrinker::Step(const std::shared_ptr<Request>& request) {
   if (connections_.lost(peer_table_.rank)) {
     return Finish(membership.id, "the other ranks gave this one up when it was silent");
   }
-  if (now - kAgreeWithin > request->deadline) {
+  const ptrdiff_t size = std::ssize(membership.job_ranks);
+  if (now - kAgreeWithin - kStagger * size > request->deadline) {
     return Finish(membership.id, "the survivors could not agree in time");
   }
-  reactor_.After(kShrinkPause, [this, request] { Step(request); });
+  const Duration round = ControlConnections::TimeToReach(size);
+  reactor_.After(std::max(kShrinkPause, round / 8), [this, request] { Step(request); });
 
   if (!request->leading) {
-    if (now - entry.led_at < kLeaderTimeout && !connections_.lost(entry.leader)) {
+    if (now - entry.led_at < kLeaderTimeout + round && !connections_.lost(entry.leader)) {
       request->no_leader_since = now;
       return;
     }
     const ptrdiff_t before = std::ranges::count_if(membership.job_ranks, [&](uint32_t rank) {
       return rank < peer_table_.rank && !connections_.lost(rank);
     });
-    request->leading = now - request->no_leader_since >= kStagger * std::min(before, kMostStaggers);
+    request->leading = now - request->no_leader_since >= kStagger * before;
   }
   if (request->leading && !request->asking) Prepare(request);
 }
@@ -109,6 +111,8 @@ void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot bal
   std::vector<uint32_t> electorate;
   std::vector<uint32_t> voters;
   std::vector<uint32_t> missing;  // Ranks of the communicator.
+  wire::Ballot::Outcome outcome;
+  outcome.set_grown_job(request->grown_job);
   const wire::Ballot* accepted = &wire::Ballot::default_instance();
   for (uint32_t member = 0; member < membership.job_ranks.size(); ++member) {
     const uint32_t rank = membership.job_ranks[member];
@@ -117,10 +121,13 @@ void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot bal
     const wire::Vote& vote =
         promise == promises.end() ? wire::Vote::default_instance() : promise->second.vote();
     if (vote.accepted().number() > accepted->number()) accepted = &vote.accepted();
+    const bool takes_part = peer_exit == nullptr && vote.shrinking() && !vote.closed();
+    if (!takes_part) outcome.add_left_out(rank);
+    if (!takes_part || vote.grown_job() != outcome.grown_job()) outcome.clear_grown_job();
     if (vote.closed() || (peer_exit != nullptr && peer_exit->kind() != wire::PeerExit::SILENT))
       continue;
     electorate.push_back(rank);
-    if (peer_exit == nullptr && vote.shrinking()) {
+    if (takes_part) {
       voters.push_back(rank);
     } else {
       if (peer_exit == nullptr && !deadline_passed) return;
@@ -134,9 +141,9 @@ void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot bal
                                request->health->namer().Names(missing)));
   }
 
+  std::sort(outcome.mutable_left_out()->begin(), outcome.mutable_left_out()->end());
   // An earlier leader's proposal may already be some rank's result.
-  *ballot.mutable_survivors() = accepted->survivors();
-  if (ballot.survivors().empty()) ballot.mutable_survivors()->Add(voters.begin(), voters.end());
+  *ballot.mutable_outcome() = accepted->has_outcome() ? accepted->outcome() : outcome;
   Poll(request, voters, ballot,
        [this, request, ballot, electorate](const ControlConnections::Replies& replies) {
          std::vector<uint32_t> acceptors;
@@ -144,8 +151,9 @@ void Shrinker::Propose(const std::shared_ptr<Request>& request, wire::Ballot bal
          if (!IsQuorum(acceptors, electorate)) return;
          wire::ControlMessage message;
          *message.mutable_decision() = ballot;
-         for (const uint32_t rank : request->health->membership.job_ranks)
-           connections_.Send(rank, message);
+         const std::vector<uint32_t>& members = request->health->membership.job_ranks;
+         request->asking = true;  // No more ballots while the decision is on its way.
+         for (const uint32_t rank : members) connections_.SendAmong(members.size(), rank, message);
        });
 }
 
@@ -159,11 +167,12 @@ wire::Vote Shrinker::Vote(uint32_t from, const wire::Ballot& ballot) {
   }
   if (ballot.number() >= entry.vote.promised()) {
     entry.vote.set_promised(ballot.number());
-    if (!ballot.survivors().empty()) *entry.vote.mutable_accepted() = ballot;
+    if (ballot.has_outcome()) *entry.vote.mutable_accepted() = ballot;
   }
   const CommHealth* health = registry_.Find(ballot.communicator());
   entry.vote.set_closed(health != nullptr && health->closed());
   entry.vote.set_shrinking(entry.request != nullptr);
+  entry.vote.set_grown_job(entry.request == nullptr ? 0 : entry.request->grown_job);
   return entry.vote;
 }
 
@@ -172,14 +181,19 @@ void Shrinker::Decide(const wire::Ballot& decision) {
   *entry.vote.mutable_decided() = decision;
   if (entry.request == nullptr) return;
   const Membership& old = entry.request->health->membership;
-  if (!Contains(health::SpanOf(decision.survivors()), peer_table_.rank)) {
+  const std::span left_out = health::SpanOf(decision.outcome().left_out());
+  const uint64_t grown_job = decision.outcome().grown_job();
+  // A rank that gave up on its vote has left the grown job.
+  if (Contains(left_out, peer_table_.rank) ||
+      (grown_job != 0 && grown_job != entry.request->grown_job)) {
     return Finish(old.id, "the other ranks have gone on without this one");
   }
-  Membership fresh = {.id = StableHash(absl::StrJoin(decision.survivors(), " "), old.id),
+  if (grown_job != 0) return std::exchange(entry.request, nullptr)->done(std::nullopt);
+  Membership fresh = {.id = StableHash("without " + absl::StrJoin(left_out, " "), old.id),
                       .name = old.name + ".shrunk"};
   for (const uint32_t rank : old.job_ranks) {
     if (rank == peer_table_.rank) fresh.rank = fresh.job_ranks.size();
-    if (Contains(health::SpanOf(decision.survivors()), rank)) {
+    if (!std::ranges::binary_search(left_out, rank)) {
       fresh.job_ranks.push_back(rank);
     } else {
       ring_.IgnoreReportsFrom(rank);

@@ -6,10 +6,13 @@
 // accepted or else its own voters (Propose), and sends everyone the decision (Decide).
 // - A quorum is a majority of the ranks that may be alive, so only one side of a partition has one.
 // - A decision never changes, and a rank that is not in it fails to shrink.
+// - A rank in HcclxCommGrow votes with the larger job that it has joined. The decision names that
+//   job only if every member has voted with it. Otherwise it is that of a shrink.
 #pragma once
 
 #include <functional>
 #include <map>
+#include <optional>
 
 #include "hcomm/control/heartbeat_ring.h"
 
@@ -17,7 +20,9 @@ namespace hcclx::control {
 
 class Shrinker {
  public:
-  using Done = std::function<void(absl::StatusOr<Membership>)>;
+  // The survivors, or none if they go on in the grown job.
+  using Result = absl::StatusOr<std::optional<Membership>>;
+  using Done = std::function<void(Result)>;
 
   Shrinker(Reactor& reactor, const PeerTable& peer_table, ControlConnections& connections,
            CommRegistry& registry, HeartbeatRing& ring)
@@ -27,7 +32,8 @@ class Shrinker {
         registry_(registry),
         ring_(ring) {}
 
-  void Begin(std::shared_ptr<CommHealth> health, Duration timeout, Done done);
+  // `grown_job` is zero unless this rank is ready to go on in that job.
+  void Begin(std::shared_ptr<CommHealth> health, Duration timeout, uint64_t grown_job, Done done);
   wire::Vote Vote(uint32_t from, const wire::Ballot& ballot);
   void Decide(const wire::Ballot& decision);
 
@@ -36,6 +42,7 @@ class Shrinker {
   struct Request {
     std::shared_ptr<CommHealth> health;
     Deadline deadline;
+    uint64_t grown_job;
     Done done;
     Clock::time_point no_leader_since = Clock::now();
     bool leading = false;

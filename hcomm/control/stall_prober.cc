@@ -57,7 +57,10 @@ void StallProber::ReportMismatch(const wire::MismatchReport& mismatch_report) {
       mismatch_report.job_ranks(), [&](uint32_t rank) { return !connections_.lost(rank); });
   wire::ControlMessage message;
   *message.mutable_mismatch_report() = mismatch_report;
-  if (coordinator != mismatch_report.job_ranks().end()) connections_.Send(*coordinator, message);
+  if (coordinator == mismatch_report.job_ranks().end()) return;
+  const size_t size = mismatch_report.job_ranks_size();
+  if (ControlConnections::IsLarge(size)) message.mutable_mismatch_report()->clear_job_ranks();
+  connections_.SendAmong(size, *coordinator, message);
 }
 
 void StallProber::CompareLastCalls(const std::shared_ptr<CommHealth>& health,
@@ -122,12 +125,19 @@ void StallProber::KeepDraining(uint64_t communicator, uint32_t peer, Clock::time
                  [=, this] { KeepDraining(communicator, peer, moved_at); });
 }
 
-void StallProber::OnMessage(const wire::MismatchReport& mismatch_report) {
+void StallProber::OnMessage(wire::MismatchReport mismatch_report) {
+  const uint64_t communicator = mismatch_report.communicator();
+  if (ring_.has_failed(communicator) || comparing_.contains(communicator)) return;
+  if (mismatch_report.job_ranks().empty()) {
+    const CommHealth* health = registry_.Find(communicator);
+    if (health == nullptr) return;  // The reporter will go by what it knows itself.
+    const std::vector<uint32_t>& job_ranks = health->membership.job_ranks;
+    mismatch_report.mutable_job_ranks()->Add(job_ranks.begin(), job_ranks.end());
+  }
   const auto in_job = [&](uint32_t rank) { return rank < peer_table_.members.size(); };
   if (!std::ranges::all_of(mismatch_report.job_ranks(), in_job)) return;
-  if (ring_.has_failed(mismatch_report.communicator())) return;
-  if (comparing_.insert(mismatch_report.communicator()).second)
-    CompareAllRanks(mismatch_report, After(kComparisonLimit));
+  comparing_.insert(communicator);
+  CompareAllRanks(mismatch_report, After(kComparisonLimit));
 }
 
 void StallProber::CompareAllRanks(const wire::MismatchReport& mismatch_report, Deadline deadline) {

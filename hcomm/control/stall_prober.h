@@ -24,7 +24,7 @@ class StallProber {
   void WakeSoon();
 
   // Reports all go to the lowest rank, so that one comparison is made and not one per rank.
-  void OnMessage(const wire::MismatchReport& mismatch_report);
+  void OnMessage(wire::MismatchReport mismatch_report);
 
   // Compares a communicator's latest calls with those of the ranks on either side, if that is due.
   // Of two neighbours, the later to ask sees what both have called.

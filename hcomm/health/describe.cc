@@ -48,15 +48,15 @@ std::string RankNamer::Name(uint32_t rank) const {
   return name;
 }
 
-std::string RankNamer::Names(std::span<const uint32_t> ranks) const {
-  constexpr size_t kMostNamed = 8;
+std::string RankNamer::Names(std::span<const uint32_t> ranks, size_t unlisted) const {
+  const size_t all = ranks.size() + unlisted;
+  const size_t named = std::min(ranks.size(), kMostRanksNamed);
   std::string names;
-  for (size_t index = 0; index < std::min(ranks.size(), kMostNamed); ++index) {
-    if (index > 0) names += index + 1 == ranks.size() ? " and " : ", ";
+  for (size_t index = 0; index < named; ++index) {
+    if (index > 0) names += index + 1 == all ? " and " : ", ";
     names += Name(ranks[index]);
   }
-  if (ranks.size() > kMostNamed)
-    absl::StrAppend(&names, " and ", ranks.size() - kMostNamed, " more");
+  if (all > named) absl::StrAppend(&names, " and ", all - named, " more");
   return names;
 }
 

@@ -18,6 +18,8 @@ inline std::span<const uint32_t> SpanOf(const google::protobuf::RepeatedField<ui
   return {ranks.data(), static_cast<size_t>(ranks.size())};
 }
 
+inline constexpr size_t kMostRanksNamed = 8;
+
 // The members of one communicator.
 struct RankNamer {
   const bootstrap::PeerTable& peer_table;
@@ -25,8 +27,8 @@ struct RankNamer {
 
   // "rank 1 (host a, pid 41)", with its rank in the job if that differs.
   std::string Name(uint32_t rank) const;
-  // The first few, and how many more there are.
-  std::string Names(std::span<const uint32_t> ranks) const;
+  // The first few, and how many more there are, counting `unlisted` others.
+  std::string Names(std::span<const uint32_t> ranks, size_t unlisted = 0) const;
 };
 
 // "1.5 s" or "38 s".

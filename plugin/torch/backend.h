@@ -7,6 +7,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <variant>
 
 #include "plugin/torch/coalesced_work.h"
 #include "plugin/torch/collectives.h"
@@ -50,6 +51,9 @@ class Backend final : public WithAbortHooks<c10d::Backend> {
   uint64_t getSequenceNumberForGroup() override { return group()->collectives_issued(); }
 
   c10d::ErrorType getError() override { return ErrorTypeOf(group()->AsyncError()); }
+
+  Milliseconds timeout() const { return group()->timeout(); }
+  bool overlaps() const { return settings_.overlap; }
 
   void abort() override { group()->Abort(); }
 
@@ -105,21 +109,15 @@ class Backend final : public WithAbortHooks<c10d::Backend> {
   }
 #endif
 
-  // Aborts the group and returns the ranks that are lost. The next shrink yields the others. If
-  // none is lost, this backend works again.
-  std::vector<int64_t> FindLostRanks(Milliseconds timeout) {
+  // Aborts the group, and returns the grown one if there is one. Otherwise it returns the ranks
+  // that are lost, and the next shrink yields the others. If none is lost, this backend works
+  // again.
+  std::variant<std::shared_ptr<GroupState>, std::vector<int64_t>> Recover(
+      const std::optional<Growth>& growth, Milliseconds timeout) {
     const WithoutGil unlocked;
-    std::shared_ptr<GroupState> survivors = group()->Shrink(timeout, CheckSignals);
-    OpBuilder builder(survivors->rank(), survivors->size());
-    const at::Tensor old_ranks = at::empty({survivors->size()}, at::kLong);
-    AllGather(builder, old_ranks, at::empty({1}, at::kLong).fill_(rank_));
-    Launch(survivors, {OpType::ALLGATHER, "shrink"}, builder, {})->wait();
-
-    const at::IntArrayRef alive(old_ranks.const_data_ptr<int64_t>(), survivors->size());
-    std::vector<int64_t> lost;
-    for (int rank = 0; rank < size_; ++rank) {
-      if (std::ranges::count(alive, rank) == 0) lost.push_back(rank);
-    }
+    std::shared_ptr<GroupState> survivors = group()->Replace(growth, timeout, CheckSignals);
+    if (survivors->size() > size_) return survivors;
+    std::vector<int64_t> lost = group()->RanksMissingIn(*survivors);
     if (lost.empty()) {
       ReplaceGroup(survivors)->CloseOrWarn(/*failing=*/true, CheckSignals);
       self_messages_->Clear();

@@ -127,18 +127,40 @@ void GroupState::HostBarrier(Milliseconds timeout, InterruptCheck check_interrup
       check_interrupt);
 }
 
-std::shared_ptr<GroupState> GroupState::Shrink(Milliseconds timeout,
-                                               InterruptCheck check_interrupt) {
-  const auto survivors = std::make_shared<std::shared_ptr<GroupState>>();
+std::shared_ptr<GroupState> GroupState::Replace(const std::optional<Growth>& growth,
+                                                Milliseconds timeout,
+                                                InterruptCheck check_interrupt) {
+  const auto next = std::make_shared<std::shared_ptr<GroupState>>();
   CallInterruptibly(
-      [self = shared_from_this(), timeout, survivors] {
+      [self = shared_from_this(), growth, limit = ToInt32Ms(timeout), next] {
         BindThread();
+        const ScopedSuspendChecks suspended;  // Ranks with CPU tensors may share a device.
         HcclComm comm = nullptr;
-        Check(api.HcclxCommShrink(self->comm_, ToInt32Ms(timeout), &comm));
-        *survivors = Create(comm, self->timeout());
+        Check(growth ? api.HcclxCommGrow(self->comm_, growth->size, &growth->root, limit, &comm)
+                     : api.HcclxCommShrink(self->comm_, limit, &comm));
+        *next = Create(comm, self->timeout());
       },
       check_interrupt);
-  return *survivors;
+  return *next;
+}
+
+std::shared_ptr<GroupState> GroupState::Join(const Growth& growth, int rank, Milliseconds timeout,
+                                             Milliseconds group_timeout) {
+  BindThread();
+  const ScopedSuspendChecks suspended;
+  HcclComm comm = nullptr;
+  Check(api.HcclxCommJoin(growth.size, &growth.root, rank, ToInt32Ms(timeout), nullptr, &comm));
+  return Create(comm, group_timeout);
+}
+
+std::vector<int64_t> GroupState::RanksMissingIn(const GroupState& survivors) const {
+  std::vector<int64_t> missing;
+  for (uint32_t rank = 0; rank < size_; ++rank) {
+    int32_t there = -1;
+    Check(api.HcclxCommTranslateRank(comm_, rank, survivors.comm_, &there));
+    if (there < 0) missing.push_back(rank);
+  }
+  return missing;
 }
 
 // The call runs in the pool, where it goes on if the wait is interrupted.

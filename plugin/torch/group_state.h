@@ -14,10 +14,20 @@
 
 namespace hcclx::pytorch {
 
+// Where a group's ranks meet new ones, and how many they then are.
+struct Growth {
+  HcclRootInfo root;
+  int size;
+};
+
 class GroupState : public std::enable_shared_from_this<GroupState> {
  public:
   // Takes over `comm`.
   static std::shared_ptr<GroupState> Create(HcclComm comm, Milliseconds timeout);
+
+  // The new rank's side of Replace. `group_timeout` is as in Create.
+  static std::shared_ptr<GroupState> Join(const Growth& growth, int rank, Milliseconds timeout,
+                                          Milliseconds group_timeout);
 
   // Ends every group and callback, so that no thread of ours meets a finalizing interpreter.
   static void CloseAll(bool failing, InterruptCheck check_interrupt);
@@ -38,8 +48,12 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
 
   void HostBarrier(Milliseconds timeout, InterruptCheck check_interrupt);
 
-  // The group of those ranks that call this in time. Aborts this one.
-  std::shared_ptr<GroupState> Shrink(Milliseconds timeout, InterruptCheck check_interrupt);
+  // The group of those ranks that call this in time, and of the new ranks if all of them and all
+  // the old ones do. Aborts this one.
+  std::shared_ptr<GroupState> Replace(const std::optional<Growth>& growth, Milliseconds timeout,
+                                      InterruptCheck check_interrupt);
+  // The ranks that a group which was shrunk from this one lacks.
+  std::vector<int64_t> RanksMissingIn(const GroupState& survivors) const;
 
   HcclResult AsyncError();
   void Abort();

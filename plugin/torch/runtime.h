@@ -9,6 +9,7 @@
 #include "hccl/hcclx.h"
 #include "hccl/hcclx_check.h"
 #include "hccl/hcclx_fault.h"
+#include "hccl/hcclx_grow.h"
 
 // clang-format off
 #define HCCLX_TORCH_CALLS(X)                                                                      \
@@ -20,6 +21,7 @@
   X(HcclGetCommAsyncError) X(HcclGetRankId) X(HcclGetRankSize) X(HcclGetRootInfo) X(HcclReduce)   \
   X(HcclReduceScatter) X(HcclReduceScatterV) X(HcclScatter)                                       \
   X(HcclxCommAbort) X(HcclxCommGetBytesSent) X(HcclxCommSetExecTimeout) X(HcclxCommShrink)        \
+  X(HcclxCommGrow) X(HcclxCommJoin) X(HcclxCommTranslateRank)                                     \
   X(HcclxCreatePolledStream) X(HcclxHostBarrier) X(HcclxProbe) X(HcclxRecv) X(HcclxSend)          \
   X(HcclxSetCallLabel) X(HcclxGetHostAddress) X(HcclxStreamDisableChecks)                         \
   X(HcclxResumeChecks) X(HcclxSuspendChecks)                                                      \

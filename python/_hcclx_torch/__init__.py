@@ -18,6 +18,9 @@ from typing import Any
 ROOT = Path(__file__).parents[1] / "hcclx"
 _OWNERS_OF_HCCL = ("torch_npu", "habana_frameworks")
 
+# For the next process group to take over, instead of meeting its peers in the store.
+grown_groups: list[object] = []
+
 
 @dataclass(frozen=True)
 class Options:
@@ -90,6 +93,7 @@ def _create(name: str, group: Any, options: object) -> Any:
         group.group_size,
         group.timeout,
         overlap,
+        grown_groups.pop() if grown_groups else None,
     )
 
 

@@ -13,16 +13,45 @@ namespace {
 
 constexpr Duration kGreetWithin = std::chrono::seconds(20);
 constexpr Duration kRetryAccept = std::chrono::milliseconds(10);
-// Idle connections cannot use up the descriptors: the oldest makes room. For lack of descriptors it
-// does so only when it has had the time to greet.
+// Idle connections cannot use up the descriptors: the oldest makes room, once it has had the time
+// to greet. Until then new callers wait in the kernel's queue.
 constexpr size_t kMostPending = 256;
-constexpr Duration kEvictAfter = std::chrono::seconds(1);
+constexpr Duration kEvictAfter = std::chrono::milliseconds(100);
+// A caller that stays silent for this long no longer holds others up, even for a descriptor.
+constexpr Duration kPresumeStoppedAfter = std::chrono::seconds(1);
+constexpr ptrdiff_t kMostProving = 64;
 
 // A caller that has not greeted yet.
 struct PendingSocket : Socket {
   using Socket::Socket;
+
+  // Its reader closes it, unless the whole greeting has come meanwhile.
+  void Evict() {
+    evicted = true;
+    error_code ignored;
+    std::ignore = cancel(ignored);
+  }
+
   const Clock::time_point since = Clock::now();
+  bool evicted = false;
 };
+
+bool IsCurrent(const Hello& hello) {
+  return hello.magic == Hello::kMagic && hello.version == Hello::kProtocolVersion;
+}
+
+// Another version's greeting may be shorter, so of that it awaits only the start.
+awaitable<bool> ReadHello(PendingSocket& socket, Hello& hello) {
+  size_t got = 0;
+  while (got < (IsCurrent(hello) ? sizeof(hello) : offsetof(Hello, from))) {
+    error_code error;
+    got += socket.read_some(asio::buffer(&hello, sizeof(hello)) + got, error);
+    if (!error) continue;
+    if (error != asio::error::would_block || socket.evicted) co_return false;
+    co_await socket.async_wait(Socket::wait_read, Into(error));
+  }
+  co_return true;
+}
 
 Fd OpenSpare() {
   return Fd::Open([] { return open("/", O_PATH | O_CLOEXEC); });
@@ -36,6 +65,7 @@ struct Acceptor::State {
     while (true) {
       error_code ignored;
       co_await listener.async_wait(Socket::wait_read, Into(ignored));
+      while (!self->closed && self->Busy()) co_await Sleep(kRetryAccept);
       if (self->closed) co_return;
       Fd fd = Accept(listener.fd());
       if (!fd && !WouldBlock()) {
@@ -54,22 +84,16 @@ struct Acceptor::State {
                                bool local) {
     asio::steady_timer limit(socket->get_executor(), kGreetWithin);
     limit.async_wait([socket](error_code cancelled) {
-      if (!cancelled) socket->Reset();
+      if (!cancelled) socket->Evict();
     });
     error_code error;
     Hello hello;
-    // Another version's greeting may be shorter.
-    const asio::mutable_buffer all(&hello, sizeof(hello));
-    constexpr size_t kPrefix = offsetof(Hello, from);
-    co_await asio::async_read(*socket, asio::buffer(all, kPrefix), Into(error));
-    const bool ours = !error && hello.magic == Hello::kMagic;
-    const bool current = ours && hello.version == Hello::kProtocolVersion;
-    if (current) co_await asio::async_read(*socket, all + kPrefix, Into(error));
+    const bool greeted = co_await ReadHello(*socket, hello);
     // A rank that is stopped after this point is for the heartbeats to judge.
     limit.cancel();
     self->pending.remove(socket);
-    if (!ours || error || !socket->is_open()) co_return;
-    if (!current || !self->Allows(hello, socket->fd(), local)) {
+    if (!greeted || hello.magic != Hello::kMagic || !socket->is_open()) co_return;
+    if (!IsCurrent(hello) || !self->Allows(hello, socket->fd(), local)) {
       const uint32_t refusal = 0;
       socket->write_some(asio::buffer(&refusal, sizeof(refusal)), error);
       co_return;
@@ -79,8 +103,10 @@ struct Acceptor::State {
       Challenge challenge = {.nonce = RandomSecret()};
       challenge.proof = Prove(Prover::kListener, secret, hello, challenge.nonce);
       Proof proof{};
+      const auto turn = self->proving.insert(self->proving.end(), Clock::now());
       co_await asio::async_write(*socket, asio::buffer(&challenge, sizeof(challenge)), Into(error));
       if (!error) co_await asio::async_read(*socket, asio::buffer(proof), Into(error));
+      self->proving.erase(turn);
       if (!SameProof(proof, Prove(Prover::kCaller, secret, hello, challenge.nonce))) co_return;
     }
     if (!self->closed) self->admit(hello, socket->Reset());
@@ -97,9 +123,16 @@ struct Acceptor::State {
     return false;
   }
 
+  bool Busy() const {
+    const Clock::time_point now = Clock::now();
+    if (pending.size() >= kMostPending && now - pending.front()->since < kEvictAfter) return true;
+    return std::ssize(proving) >= kMostProving &&
+           now - *std::prev(proving.end(), kMostProving) < kPresumeStoppedAfter;
+  }
+
   void EvictOldest() {
     Log(LogLevel::kDebug, "to make room, the oldest caller that has not greeted is dropped");
-    pending.front()->Reset();
+    pending.front()->Evict();
     pending.pop_front();
   }
 
@@ -110,7 +143,7 @@ struct Acceptor::State {
       spare = Fd();
     } else if (pending.empty()) {
       on_exhausted(SystemError("cannot accept a connection"));
-    } else if (Clock::now() - pending.front()->since > kEvictAfter) {
+    } else if (Clock::now() - pending.front()->since > kPresumeStoppedAfter) {
       EvictOldest();
     }
   }
@@ -128,6 +161,7 @@ struct Acceptor::State {
   bool closed = false;
   std::list<Socket> listeners;
   std::list<std::shared_ptr<PendingSocket>> pending;  // Oldest first.
+  std::list<Clock::time_point> proving;  // When each caller that owes its proof was challenged.
 };
 
 Acceptor::Acceptor(Reactor& reactor, AccessPolicy policy, Admit admit, OnExhausted on_exhausted)

@@ -23,9 +23,10 @@ using Proof = Secret;
 // Both ends have the same byte order: the magic word would not match otherwise.
 struct Hello {
   static constexpr uint32_t kMagic = 0x584c4348;
-  static constexpr uint16_t kProtocolVersion = 3;
+  static constexpr uint16_t kProtocolVersion = 4;
   // Purposes. Those of data links count from 0.
   static constexpr uint16_t kControl = 0xff00;
+  static constexpr uint16_t kOneMessage = 0xff01;
   static constexpr uint16_t kRendezvous = 0xff02;
   // These two need no secret, but work only over a Unix socket.
   static constexpr uint16_t kStatus = 0xff03;

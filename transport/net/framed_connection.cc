@@ -24,6 +24,8 @@ struct FramedConnection::Loops {
                         closed ? absl::OkStatus()
                                : Error(HCCL_E_NETWORK, "the connection broke: ", error.message()));
       }
+      ++self->traffic_.messages_received;
+      self->traffic_.bytes_received += sizeof(length) + length;
       self->handlers_.on_frame(*self, frame);
     }
   }
@@ -63,6 +65,7 @@ std::shared_ptr<FramedConnection> FramedConnection::Dial(Reactor& reactor, Conne
 
 FramedConnection::FramedConnection(Reactor& reactor, Fd socket, Handlers handlers)
     : handlers_(std::move(handlers)),
+      traffic_(reactor.traffic()),
       socket_(std::make_shared<Socket>(reactor, std::move(socket))),
       writable_(socket_->is_open()) {}
 
@@ -72,6 +75,8 @@ const Fd& FramedConnection::socket() const { return socket_->fd(); }
 
 void FramedConnection::Send(absl::string_view frame) {
   const uint32_t length = frame.size();
+  ++traffic_.messages_sent;
+  traffic_.bytes_sent += sizeof(length) + length;
   outgoing_.append(reinterpret_cast<const char*>(&length), sizeof(length));
   outgoing_.append(frame.data(), frame.size());
   Write();

@@ -42,6 +42,7 @@ class FramedConnection : public std::enable_shared_from_this<FramedConnection> {
   void Write();
 
   const Handlers handlers_;
+  Reactor::Traffic& traffic_;
   const std::shared_ptr<Socket> socket_;  // Its operations keep it alive.
   bool writable_;
   std::string outgoing_;

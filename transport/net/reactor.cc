@@ -5,6 +5,11 @@
 
 namespace hcclx::transport {
 
+std::string Reactor::Traffic::ToString() const {
+  return absl::StrCat("sent ", bytes_sent, " bytes in ", messages_sent, " messages, and received ",
+                      bytes_received, " bytes in ", messages_received);
+}
+
 Reactor::Reactor() : context_(std::make_unique<Context>()) {
   // The first timer or socket makes Asio open its descriptors.
   try {

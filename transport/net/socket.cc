@@ -24,6 +24,7 @@ using AnyEndpoint = asio::generic::stream_protocol::endpoint;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr int kKeepaliveSeconds = 60;
 constexpr int kMostKeepaliveProbes = 127;
+constexpr int kMostCalls = 8;
 
 void SetOption(const Fd& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof(value));
@@ -71,6 +72,30 @@ void BindSource(const Fd& socket, const std::string& ip) {
   if (error || bind(socket.get(), source.data(), source.size()) != 0) {
     Log(LogLevel::kDebug, "cannot call from ", ip, ", so the kernel picks the address");
   }
+}
+
+bool WasDropped(const error_code& error) {
+  return error == asio::error::eof || error == asio::error::connection_reset ||
+         error == asio::error::broken_pipe;
+}
+
+awaitable<error_code> Reach(Socket& socket, const AnyEndpoint& endpoint, const Address& address) {
+  const bool local = !address.local_name.empty();
+  error_code error;
+  while (true) {
+    co_await socket.async_connect(endpoint, Into(error));
+    // A Unix socket whose listener's queue is full stays unconnected, and Asio reports success.
+    if (!error && local) socket.remote_endpoint(error);
+    if (error != asio::error::not_connected) break;
+    co_await Sleep(std::chrono::milliseconds(10));
+    if (!socket.is_open()) break;
+  }
+  if (!error && local && !PeerIsThisUser(socket.fd())) error = asio::error::access_denied;
+  // TCP lets a socket connect to itself on an ephemeral port.
+  if (!error && LocalAddressOf(socket.fd()).ToString() == address.ToString()) {
+    error = asio::error::connection_refused;
+  }
+  co_return error;
 }
 
 // The caller's side of what auth.h describes.
@@ -203,33 +228,26 @@ bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 awaitable<absl::Status> Connect(Socket& socket, ConnectRequest connector) {
   const Address& address = connector.address;
   const bool local = !address.local_name.empty();
-  AnyEndpoint endpoint;
-  absl::StatusOr<Fd> fd = NewSocket(address, endpoint);
-  if (!fd.ok()) co_return fd.status();
-  if (!local && !connector.source_ip.empty()) BindSource(*fd, connector.source_ip);
-  socket.Reset(*std::move(fd));
   error_code error;
-  while (true) {
-    co_await socket.async_connect(endpoint, Into(error));
-    // A Unix socket whose listener's queue is full stays unconnected, and Asio reports success.
-    if (!error && local) socket.remote_endpoint(error);
-    if (error != asio::error::not_connected) break;
-    co_await Sleep(std::chrono::milliseconds(10));
-    if (!socket.is_open()) break;
+  // A crowded listener drops a caller that is slow to greet. One that has gone refuses the next
+  // call.
+  for (int call = 0; call < kMostCalls; ++call) {
+    socket.Reset();
+    AnyEndpoint endpoint;
+    absl::StatusOr<Fd> fd = NewSocket(address, endpoint);
+    if (!fd.ok()) co_return fd.status();
+    if (!local && !connector.source_ip.empty()) BindSource(*fd, connector.source_ip);
+    socket.Reset(*std::move(fd));
+    error = co_await Reach(socket, endpoint, address);
+    if (!error) error = co_await Greet(socket, connector.hello, connector.secret, local);
+    if (!WasDropped(error) || !socket.is_open()) break;
   }
-  if (!error && local && !PeerIsThisUser(socket.fd())) error = asio::error::access_denied;
-  // TCP lets a socket connect to itself on an ephemeral port.
-  if (!error && LocalAddressOf(socket.fd()).ToString() == address.ToString()) {
-    error = asio::error::connection_refused;
-  }
-  if (!error) error = co_await Greet(socket, connector.hello, connector.secret, local);
   if (!error) co_return absl::OkStatus();
   if (error.value() == EKEYREJECTED) {
     co_return Error(HCCL_E_PARA, address.ToString(), " refused a call from ",
                     LocalAddressOf(socket.fd()).ip, ", or belongs to another job");
   }
-  const bool gone = error == asio::error::connection_refused || error == asio::error::eof ||
-                    error == asio::error::connection_reset || error == asio::error::broken_pipe;
+  const bool gone = error == asio::error::connection_refused || WasDropped(error);
   co_return Error(gone ? HCCL_E_NOT_FOUND : HCCL_E_TCP_CONNECT, "cannot connect to ",
                   address.ToString(), ": ", error.message());
 }

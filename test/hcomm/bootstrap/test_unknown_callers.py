@@ -21,7 +21,7 @@ HERE = "127.0.0.1"
 DATA, CONTROL, RENDEZVOUS, STATUS, DUPLICATE = 0, 0xFF00, 0xFF02, 0xFF03, 0xFF04
 
 
-def hello(purpose, version=3):
+def hello(purpose, version=4):
     """A greeting from rank 0 that is well formed but for its proof."""
     return struct.pack("=4sHHQQ64x", b"HCLX", version, purpose, 0, 0)
 

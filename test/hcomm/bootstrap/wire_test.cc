@@ -147,6 +147,22 @@ TEST(Wire, ThePeerTableGivesTheRoundTripToOtherHosts) {
   }
 }
 
+TEST(Wire, ACallerThatACrowdedListenerDropsCallsAgain) {
+  std::vector<Fd> listeners;
+  listeners.push_back(transport::Listen({.ip = "127.0.0.1"}).value());
+  const transport::Address address = transport::LocalAddressOf(listeners[0]);
+  std::thread server([&] {
+    for (int dropped = 0; dropped < 3; ++dropped) {
+      AwaitInput(listeners[0]);
+      EXPECT_TRUE(transport::Accept(listeners[0]));
+    }
+    ServeRendezvous(1, std::move(listeners), {}, std::chrono::milliseconds(kPatienceMs));
+  });
+  Call(address);
+  server.join();
+  EndRendezvous(1);
+}
+
 TEST(Wire, RanksOfOneControlGroupShareItsQuota) {
   const transport::Address address = NewAddress();
   const Fd listener = transport::Listen(address).value();

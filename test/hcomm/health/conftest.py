@@ -29,12 +29,18 @@ class Reply(NamedTuple):
 class ScriptedRank:
     def __init__(self, process, log):
         self.process, self.pid, self.log = process, process.pid, log
+        self.patience = PATIENCE
 
     def tell(self, command):
         self.process.stdin.write(f"{command}\n".encode())
 
+    def has_output(self, seconds):
+        watch = select.poll()  # select() cannot take the descriptors of a thousand ranks.
+        watch.register(self.process.stdout, select.POLLIN)
+        return bool(watch.poll(1000 * seconds))
+
     def reply(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], f"{self.pid} hangs"
+        assert self.has_output(self.patience), f"{self.pid} hangs"
         line = self.process.stdout.readline().decode(errors="replace")
         assert line, f"{self.pid} ended: {self.log.read_text()}"
         code, at, text = line.rstrip("\n").split(" ", 2)
@@ -46,7 +52,7 @@ class ScriptedRank:
         return self.reply()
 
     def busy(self):
-        return not select.select([self.process.stdout], [], [], 0)[0]
+        return not self.has_output(0)
 
     def kill(self):
         self.process.kill()
@@ -70,6 +76,16 @@ class ScriptedRank:
         while self.cpu_seconds() - used > idle or stat.read_text().split()[2] != "S":
             used = self.cpu_seconds()
             time.sleep(0.2)
+
+    def await_log(self, words):
+        deadline = time.monotonic() + self.patience
+        while words not in self.log.read_text():
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.01)
+
+    def count(self, what):
+        """Its descriptors ("fd") or threads ("task")."""
+        return len(os.listdir(f"/proc/{self.pid}/{what}"))
 
     def resident_bytes(self):
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf(
@@ -170,6 +186,12 @@ def ucx(build_dir):
 def ucx_layers(request, monkeypatch, ucx):
     monkeypatch.setenv("HCCLX_TRANSPORT", "ucx")
     monkeypatch.setenv("UCX_TLS", request.param)
+
+
+@pytest.fixture
+def slow(request):
+    if not request.config.getoption("slow"):
+        pytest.skip("takes minutes; run it with --slow")
 
 
 @pytest.fixture

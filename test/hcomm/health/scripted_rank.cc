@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "hccl/hcclx.h"
+#include "hccl/hcclx_grow.h"
 
 namespace {
 
@@ -177,6 +178,40 @@ void Interleave(const Command& command) {
   }
 }
 
+HcclRootInfo RootInfoOf(const Command& command) {
+  HcclRootInfo info{};
+  Unhex(command.Text("info")).copy(info.internal, sizeof(info.internal));
+  return info;
+}
+
+// Answers with the rank and the size.
+std::string Recover(const Command& command) {
+  const bool shrinks = command.verb == "shrink";
+  const HcclRootInfo info = RootInfoOf(command);
+  const int32_t timeout = command.Number("ms", 20000);
+  const uint32_t wanted = command.Number("size");
+  HcclComm comm = nullptr;
+  if (command.verb == "join") {
+    Check(HcclxCommJoin(wanted, &info, command.Number("rank"), timeout, nullptr, &comm));
+  } else {
+    Check(shrinks ? HcclxCommShrink(CommOf(command), timeout, &comm)
+                  : HcclxCommGrow(CommOf(command), wanted, &info, timeout, &comm));
+  }
+  comms[command.Text("as", shrinks ? "small" : "large")] = comm;
+  uint32_t rank = 0;
+  uint32_t size = 0;
+  Check(HcclGetRankId(comm, &rank));
+  Check(HcclGetRankSize(comm, &size));
+  return std::to_string(rank) + "/" + std::to_string(size);
+}
+
+std::string Translate(const Command& command) {
+  int32_t rank = 0;
+  Check(HcclxCommTranslateRank(CommOf(command), command.Number("rank"),
+                               comms.at(command.Text("to")), &rank));
+  return std::to_string(rank);
+}
+
 void Create(const Command& command) {
   HcclCommConfig config;
   HcclCommConfigInit(&config);
@@ -184,8 +219,7 @@ void Create(const Command& command) {
   const std::string name = command.words.contains("name") ? Unhex(command.Text("name")) : key;
   std::snprintf(config.hcclCommName, sizeof(config.hcclCommName), "%s", name.c_str());
   if (command.verb == "init") {
-    HcclRootInfo info;
-    Unhex(command.Text("info")).copy(info.internal, sizeof(info.internal));
+    const HcclRootInfo info = RootInfoOf(command);
     return Check(HcclCommInitRootInfoConfig(command.Number("size"), &info, command.Number("rank"),
                                             &config, &comms[key]));
   }
@@ -233,16 +267,10 @@ void InterruptOften() {
 std::string Perform(const Command& command) {
   const std::string& verb = command.verb;
   if (verb == "rootinfo") return NewRootInfo();
+  if (verb == "shrink" || verb == "grow" || verb == "join") return Recover(command);
+  if (verb == "translate") return Translate(command);
   if (verb == "init" || verb == "split") {
     Create(command);
-  } else if (verb == "shrink") {
-    HcclComm& shrunk = comms[command.Text("as", "small")];
-    Check(HcclxCommShrink(CommOf(command), command.Number("ms", 20000), &shrunk));
-    uint32_t rank = 0;
-    uint32_t size = 0;
-    Check(HcclGetRankId(shrunk, &rank));
-    Check(HcclGetRankSize(shrunk, &size));
-    return std::to_string(rank) + "/" + std::to_string(size);
   } else if (verb == "error") {
     HcclResult error = HCCL_SUCCESS;
     for (int64_t left = command.Number("ms"); left >= 0 && error == HCCL_SUCCESS; left -= 10) {
