@@ -27,6 +27,8 @@ constexpr Duration kLongestSleep = 5ms;
 // it.
 constexpr Duration kPollSocketsFor = 300us;
 constexpr size_t kMostSockets = 16;
+constexpr int kStretchFromRanksPerCore = 32;
+constexpr int kMostStretch = 64;
 
 // A yield to another busy process gives away a whole time slice, whereas a sleeper preempts it on
 // waking. And where a hypervisor has put the peer on the same core, only sleeping lets the peer
@@ -64,12 +66,19 @@ struct Waiter {
   std::vector<pollfd> sockets;  // Those found unready since the last rest.
 
   void Sleep(Duration most) {
-    const timespec limit = {.tv_nsec = std::min(most, kLongestSleep) / std::chrono::nanoseconds(1)};
+    const Duration length = std::min(most, Backoff::Stretch(kLongestSleep));
+    const timespec limit = {.tv_nsec = length / std::chrono::nanoseconds(1)};
     ppoll(sockets.data(), sockets.size(), &limit, nullptr);
   }
 };
 
 }  // namespace
+
+Duration Backoff::Stretch(Duration timer) {
+  if (!oversubscribed()) return timer;
+  const int ranks_per_core = ranks_per_core_.load(std::memory_order_relaxed);
+  return timer * std::clamp(ranks_per_core / kStretchFromRanksPerCore, 1, kMostStretch);
+}
 
 void Backoff::WakeOn(int socket, int16_t events) {
   std::vector<pollfd>& sockets = PerThread<Waiter>().sockets;

@@ -47,6 +47,9 @@ class Backoff {
   static void WakeOn(int socket, int16_t events);
 
   static bool oversubscribed() { return oversubscriptions_.load(std::memory_order_relaxed) > 0; }
+  // How long a timer of this length should be here. Where hundreds of ranks share a core, their
+  // timers alone would fill it, and starve the rank that they wait for.
+  static Duration Stretch(Duration timer);
   bool spinning() const { return spins_ < kSpins && !oversubscribed(); }
 
  private:

@@ -73,13 +73,16 @@ absl::StatusOr<int> OwnArena() {
 struct LinkConnector::Protocol {
   using Result = absl::StatusOr<LinkResources>;
 
-  static awaitable<void> Dial(LinkConnector& self, Key key, const Endpoint& peer, uint64_t bytes) {
+  static awaitable<void> Dial(LinkConnector& self, Key key, uint32_t generation,
+                              const Endpoint& peer, uint64_t bytes) {
     const auto [communicator, rank, traffic_class] = key;
     Socket socket(self.reactor_);
-    const ConnectRequest connector = {
-        .address = bytes > 0 ? peer.local : peer.network,
-        .hello = {.purpose = traffic_class, .from = self.self_.rank, .communicator = communicator},
-        .secret = self.secret_};
+    const ConnectRequest connector = {.address = bytes > 0 ? peer.local : peer.network,
+                                      .hello = {.purpose = traffic_class,
+                                                .from = self.self_.rank,
+                                                .generation = generation,
+                                                .communicator = communicator},
+                                      .secret = self.secret_};
     absl::Status status = co_await Connect(socket, connector);
     if (status.ok() && bytes > 0) status = co_await SendRequest(socket, bytes);
     Reply reply = kRefused;
@@ -95,7 +98,7 @@ struct LinkConnector::Protocol {
       result = ShareWithProcess(socket, peer.process, std::move(files[0]), files[1], bytes);
     }
     if (IsLocalFault(result.status())) self.on_exhausted_(communicator, result.status());
-    self.Finish(key, State::kDialing, std::move(result));
+    self.Finish(key, generation, State::kDialing, std::move(result));
   }
 
   static awaitable<absl::Status> SendRequest(Socket& socket, uint64_t bytes) {
@@ -113,8 +116,8 @@ struct LinkConnector::Protocol {
     co_return Error(HCCL_E_REMOTE, "the peer ", Printable(cause));
   }
 
-  static awaitable<void> Answer(LinkConnector& self, Key key, uint64_t process, Fd fd,
-                                bool crossed) {
+  static awaitable<void> Answer(LinkConnector& self, Key key, uint32_t generation, uint64_t process,
+                                Fd fd, bool crossed) {
     Socket socket(self.reactor_, std::move(fd));
     Result result = co_await Agree(socket, process, crossed);
     if (IsLocalFault(result.status())) {
@@ -122,7 +125,7 @@ struct LinkConnector::Protocol {
       const std::string refusal = char{kRefused} + std::string(result.status().message());
       SendWithFiles(socket.fd(), refusal.data(), refusal.size(), {});
     }
-    if (!crossed) self.Finish(key, State::kAccepting, std::move(result));
+    if (!crossed) self.Finish(key, generation, State::kAccepting, std::move(result));
   }
 
   static awaitable<Result> Agree(Socket& socket, uint64_t process, bool crossed) {
@@ -169,17 +172,18 @@ LinkConnector::~LinkConnector() {
 }
 
 absl::StatusOr<std::optional<LinkResources>> LinkConnector::Poll(const LinkSpec& spec,
-                                                                 size_t shared_bytes) {
+                                                                 size_t shared_bytes,
+                                                                 uint32_t generation) {
   const Key key(spec.communicator, spec.peer.rank, spec.traffic_class);
   const bool threads = shared_bytes > 0 && spec.peer.process == self_.process;
   if (threads) HCCLX_RETURN_IF_ERROR(ConnectThread(spec, shared_bytes));
   const std::lock_guard lock(mutex_);
   const auto link = links_.find(key);
-  if (link == links_.end()) {
+  if (link == links_.end() || link->second.generation < generation) {
     if (threads) return std::nullopt;
-    links_.emplace(key, Entry{State::kDialing});
-    reactor_.Post([this, key, &peer = spec.peer, shared_bytes] {
-      Spawn(reactor_, Protocol::Dial(*this, key, peer, shared_bytes));
+    links_[key] = {.state = State::kDialing, .generation = generation};
+    reactor_.Post([this, key, generation, &peer = spec.peer, shared_bytes] {
+      Spawn(reactor_, Protocol::Dial(*this, key, generation, peer, shared_bytes));
     });
     return std::nullopt;
   }
@@ -189,6 +193,12 @@ absl::StatusOr<std::optional<LinkResources>> LinkConnector::Poll(const LinkSpec&
                  "the same hcclBufferSize");
   }
   return result;
+}
+
+uint32_t LinkConnector::GenerationOf(const Key& key) {
+  const std::lock_guard lock(mutex_);
+  const auto link = links_.find(key);
+  return link == links_.end() ? 0 : link->second.generation;
 }
 
 // Threads use one mapping, or ThreadSanitizer could not see them synchronise.
@@ -213,18 +223,23 @@ absl::Status LinkConnector::ConnectThread(const LinkSpec& spec, size_t shared_by
 void LinkConnector::Accept(const Hello& hello, const Endpoint& peer, Fd socket) {
   const Key key(hello.communicator, peer.rank, hello.purpose);
   std::unique_lock lock(mutex_);
-  const auto [link, unknown] = links_.try_emplace(key, Entry{State::kAccepting});
+  const auto link = links_.find(key);
+  const bool unknown = link == links_.end() || link->second.generation < hello.generation;
   const bool crossed =
-      !unknown && (link->second.state != State::kDialing || self_.rank < peer.rank);
-  if (!crossed) link->second.state = State::kAccepting;
+      !unknown && (link->second.generation > hello.generation ||
+                   link->second.state != State::kDialing || self_.rank < peer.rank);
+  if (!crossed) links_[key] = {.state = State::kAccepting, .generation = hello.generation};
   lock.unlock();
-  Spawn(reactor_, Protocol::Answer(*this, key, peer.process, std::move(socket), crossed));
+  Spawn(reactor_,
+        Protocol::Answer(*this, key, hello.generation, peer.process, std::move(socket), crossed));
 }
 
-void LinkConnector::Finish(const Key& key, State state, absl::StatusOr<LinkResources> result) {
+void LinkConnector::Finish(const Key& key, uint32_t generation, State state,
+                           absl::StatusOr<LinkResources> result) {
   const std::lock_guard lock(mutex_);
   const auto link = links_.find(key);
-  if (link == links_.end() || link->second.state != state) return;
+  if (link == links_.end() || link->second.generation != generation || link->second.state != state)
+    return;
   link->second.state = State::kDone;
   if (result.ok()) {
     link->second.result = std::optional(*std::move(result));

@@ -11,6 +11,8 @@
 // Any other request is answered "crossed", and its sender waits for the one that is on its way. So
 // both ends keep the same connection. An end leaves "unknown" before it answers, so it never dials
 // a peer that has opened the link, sent and gone. Threads of one process skip the sockets.
+//
+// A TCP link that has been closed starts again from "unknown", in its next generation.
 #pragma once
 
 #include <cstdint>
@@ -20,11 +22,11 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <tuple>
 
 #include "device/gpu.h"
 #include "transport/net/reactor.h"
 #include "transport/net/socket.h"
+#include "transport/tcp/socket_cache.h"
 
 namespace hcclx::transport {
 
@@ -64,7 +66,7 @@ class LinkConnector {
   // Called on the service thread when this rank lacks the descriptors or the memory for a link.
   using OnExhausted = std::function<void(uint64_t communicator, const absl::Status&)>;
 
-  using Key = std::tuple<uint64_t, uint64_t, uint16_t>;  // Communicator, peer and traffic class.
+  using Key = LinkKey;
 
   // A transport that goes on with a handshake of its own, even before this end opens the link. It
   // gets the socket of each link whose traffic class has kOwnedClass, and Poll never gives that.
@@ -81,11 +83,15 @@ class LinkConnector {
   ~LinkConnector();
 
   // Starts to connect, and gives the result once. With no `shared_bytes` the link is over TCP.
-  absl::StatusOr<std::optional<LinkResources>> Poll(const LinkSpec& spec, size_t shared_bytes);
+  absl::StatusOr<std::optional<LinkResources>> Poll(const LinkSpec& spec, size_t shared_bytes,
+                                                    uint32_t generation = 0);
+  // The latest that either end has asked for.
+  uint32_t GenerationOf(const Key& key);
   // Takes a peer's call, on the service thread.
   void Accept(const Hello& hello, const Endpoint& peer, Fd socket);
   // Closes what a communicator never claimed.
   void Forget(uint64_t communicator);
+  SocketCache& socket_cache() { return socket_cache_; }
   SocketOwner* owner();
   // The first one stays.
   void SetOwner(std::unique_ptr<SocketOwner> owner);
@@ -95,18 +101,21 @@ class LinkConnector {
   struct Entry {
     State state;
     absl::StatusOr<std::optional<LinkResources>> result = std::nullopt;
+    uint32_t generation = 0;
   };
   struct Protocol;
 
   absl::Status ConnectThread(const LinkSpec& spec, size_t shared_bytes);
-  // Does nothing if the link has left `state`.
-  void Finish(const Key& key, State state, absl::StatusOr<LinkResources> result);
+  // Does nothing if the link has left `state` or `generation`.
+  void Finish(const Key& key, uint32_t generation, State state,
+              absl::StatusOr<LinkResources> result);
   void HandToOwner(const Key& key, Entry& link);
 
   Reactor& reactor_;
   const Endpoint& self_;
   const Secret secret_;
   const OnExhausted on_exhausted_;
+  SocketCache socket_cache_;
   std::mutex mutex_;
   std::map<Key, Entry> links_;
   std::unique_ptr<SocketOwner> owner_;

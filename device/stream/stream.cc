@@ -20,6 +20,8 @@ constexpr uint64_t kSpareNodes = 64;
 constexpr Duration kLookEvery = 80us;
 constexpr Duration kLookEveryIfOversubscribed = 5ms;
 constexpr Duration kParkAfter = 10ms;
+// Further workers end, so that a process may have thousands of streams that are seldom used.
+constexpr int kMostParked = 16;
 // A wait that follows its enqueue this soon shows that the worker was not needed.
 constexpr Duration kPrompt = 20us;
 
@@ -46,6 +48,10 @@ struct ThreadStreams {
     }
     return advanced;
   }
+};
+
+struct ParkedWorkers {
+  std::atomic<int> count{0};
 };
 
 absl::Status Dropped() {
@@ -245,7 +251,8 @@ void Stream::WakeWorker() {
 
 // The worker is in one of three states:
 // - looking: tasks have come lately. It checks on a timer, so an enqueue makes no system call.
-// - parked: none has come for kParkAfter. It sleeps, and the next enqueue wakes it.
+// - parked: none has come for kParkAfter. It sleeps, and the next enqueue wakes it. If many
+//   others are parked it ends instead, and the next enqueue starts another.
 // - eager: it has found a task that nobody waited for. Every enqueue wakes it, until a wait follows
 //   one promptly.
 void Stream::Work() {
@@ -259,10 +266,16 @@ void Stream::Work() {
     std::unique_lock lock(mutex_);
     const auto called = [&] { return woken_ || closed_; };
     if (std::exchange(parked, false)) {
-      wake_.wait(lock, called);
+      std::atomic<int>& others = ProcessWide<ParkedWorkers>().count;
+      if (others++ < kMostParked) wake_.wait(lock, called);
+      const bool needed = wake_.wait_for(lock, kParkAfter, called);
+      --others;
+      if (!needed) return worker_.detach();
     } else {
-      wake_.wait_for(lock, Backoff::oversubscribed() ? kLookEveryIfOversubscribed : kLookEvery,
-                     called);
+      wake_.wait_for(
+          lock,
+          Backoff::oversubscribed() ? Backoff::Stretch(kLookEveryIfOversubscribed) : kLookEvery,
+          called);
     }
     const bool woken = std::exchange(woken_, false);
     lock.unlock();

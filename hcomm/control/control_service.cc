@@ -122,7 +122,8 @@ ControlService::ControlService(bootstrap::BootstrapResult bootstrap,
       ring_(reactor_, peer_table_, connections_, registry_, settings.heartbeat_timeout),
       prober_(reactor_, peer_table_, connections_, registry_, ring_),
       barriers_(reactor_, connections_, ring_),
-      shrinker_(reactor_, peer_table_, connections_, registry_, ring_) {
+      shrinker_(reactor_, peer_table_, connections_, registry_, ring_),
+      socket_closer_(reactor_, connections_, link_connector_.socket_cache()) {
   acceptor_.emplace(reactor_, transport::AccessPolicy{peer_table_.secret, settings.whitelist},
                     std::bind_front(&ControlService::Admit, this),
                     std::bind_front(&ControlService::FailAll, this));
@@ -292,6 +293,8 @@ void ControlService::Dispatch(uint32_t from, const wire::ControlMessage& message
       wire::ControlMessage reply;
       if (query.has_ballot()) {
         *reply.mutable_reply()->mutable_vote() = shrinker_.Vote(from, query.ballot());
+      } else if (query.has_close_socket()) {
+        reply.mutable_reply()->set_socket_closed(socket_closer_.Answer(from, query.close_socket()));
       } else {
         *reply.mutable_reply() = registry_.Reply(query);
         if (query.link_is_full()) prober_.Drain(query.communicator(), query.from_rank());

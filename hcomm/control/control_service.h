@@ -10,6 +10,7 @@
 #include "hcomm/config/settings.h"
 #include "hcomm/control/host_barrier.h"
 #include "hcomm/control/shrinker.h"
+#include "hcomm/control/socket_closer.h"
 #include "hcomm/control/stall_prober.h"
 #include "transport/net/acceptor.h"
 
@@ -83,6 +84,7 @@ class ControlService : public std::enable_shared_from_this<ControlService> {
   StallProber prober_;
   HostBarriers barriers_;
   Shrinker shrinker_;
+  SocketCloser socket_closer_;
   std::optional<transport::Acceptor> acceptor_;
   std::list<std::shared_ptr<FramedConnection>> local_clients_;
   std::optional<wire::CommFailure> job_failure_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/backoff.h"
+
 namespace hcclx::control {
 namespace {
 
@@ -34,7 +36,7 @@ void StallProber::Wake() {
     for (const CommHealth::PeerQuery& peer_query : peer_queries) Run(health, peer_query);
   }
   if (!stalled || std::exchange(timer_set_, true)) return;
-  reactor_.After(kPause, [this] {
+  reactor_.After(Backoff::Stretch(kPause), [this] {
     timer_set_ = false;
     Wake();
   });
@@ -44,12 +46,12 @@ void StallProber::Run(const std::shared_ptr<CommHealth>& health,
                       const CommHealth::PeerQuery& peer_query) {
   const std::vector<uint32_t>& job_ranks = health->membership.job_ranks;
   if (peer_query.mismatch_report) return ReportMismatch(*peer_query.mismatch_report);
-  connections_.Ask({&job_ranks[peer_query.peer], 1}, peer_query.query, kReplyWithin,
-                   [this, health, peer_query](const ControlConnections::Replies& replies) {
-                     const wire::Reply* reply =
-                         replies.empty() ? nullptr : &replies.begin()->second;
-                     if (health->OnReply(peer_query, reply)) Wake();
-                   });
+  connections_.Ask(
+      {&job_ranks[peer_query.peer], 1}, peer_query.query, Backoff::Stretch(kReplyWithin),
+      [this, health, peer_query](const ControlConnections::Replies& replies) {
+        const wire::Reply* reply = replies.empty() ? nullptr : &replies.begin()->second;
+        if (health->OnReply(peer_query, reply)) Wake();
+      });
 }
 
 void StallProber::ReportMismatch(const wire::MismatchReport& mismatch_report) {

@@ -36,7 +36,8 @@ absl::Status StallTimer::Check(CommHealth& health, const Call& call, const WaitR
     health.CountWait(now - blocked_at, blocked_at == since_);
   if (stall_ == nullptr) {
     const bool broken = reason.link != nullptr && !reason.link->failure().ok();
-    if (now - since_ < kReportStallAfter && !reason.final() && !broken && !health.needs_check()) {
+    if (now - since_ < Backoff::Stretch(kReportStallAfter) && !reason.final() && !broken &&
+        !health.needs_check()) {
       return absl::OkStatus();
     }
     stall_ = health.OpenStall(call, reason, since_);

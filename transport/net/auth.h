@@ -35,7 +35,8 @@ struct Hello {
   uint32_t magic = kMagic;
   uint16_t version = kProtocolVersion;
   uint16_t purpose = 0;
-  uint64_t from = 0;
+  uint32_t from = 0;
+  uint32_t generation = 0;  // Of a link: see socket_cache.h.
   uint64_t communicator = 0;
   Nonce nonce{};
   Proof proof{};

@@ -1,18 +1,13 @@
 #include "transport/transport.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-#include <sys/uio.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <utility>
 #include <vector>
 
-#include "base/backoff.h"
 #include "base/log.h"
-#include "transport/net/congestion.h"
+#include "transport/tcp/link_socket.h"
 
 namespace hcclx::transport {
 namespace {
@@ -53,15 +48,13 @@ class Buffer {
 class TcpLink final : public Link {
  public:
   TcpLink(LinkConnector& connector, const LinkSpec& spec)
-      : connector_(connector), spec_(spec), slot_bytes_(spec.slot_bytes) {}
+      : socket_(connector, spec), peer_(spec.peer.rank), slot_bytes_(spec.slot_bytes) {}
 
   bool Open() override {
-    if (socket_ || failed()) return static_cast<bool>(socket_);
-    auto link = connector_.Poll(spec_, /*shared_bytes=*/0);
-    if (!Check(link.status()) || !*link) return false;
-    socket_ = std::move((*link)->socket);
-    RestoreBbrIfFar(socket_);
-    return true;
+    if (open_ || failed()) return open_;
+    const absl::StatusOr<bool> connected = socket_.Connect();
+    open_ = Check(connected.status()) && *connected;
+    return open_;
   }
 
   bool Send(const Signature& signature, std::span<const std::byte> data,
@@ -114,12 +107,9 @@ class TcpLink final : public Link {
   bool Flush(uint64_t position) override {
     while (flushed_ < committed_) {
       Frame& frame = queue_.front();
-      frame.sent += Sent(send(socket_.get(), frame.buffer.data() + frame.sent,
-                              frame.size - frame.sent, MSG_NOSIGNAL));
-      if (frame.sent < frame.size) {
-        Await(POLLOUT);
-        break;
-      }
+      iovec rest = {frame.buffer.data() + frame.sent, frame.size - frame.sent};
+      frame.sent += Moved(socket_.Send({&rest, 1}), traffic_.wire_sent);
+      if (frame.sent < frame.size) break;
       // The emptied buffer is the next to be used, so that the others rarely need to exist.
       const auto queued = static_cast<ptrdiff_t>(committed_ - flushed_++);
       std::rotate(queue_.begin(), queue_.begin() + 1, queue_.begin() + queued);
@@ -141,10 +131,9 @@ class TcpLink final : public Link {
     Header header = {Header::kMagic, static_cast<uint32_t>(data.size()), signature};
     std::array<iovec, 2> parts = {
         {{&header, sizeof(header)}, {const_cast<std::byte*>(data.data()), data.size()}}};
-    const msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
     Frame& frame = queue_.front();
     frame.size = sizeof(header) + data.size();
-    frame.sent = Sent(sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
+    frame.sent = Moved(socket_.Send(parts), traffic_.wire_sent);
     Count(traffic_.payload_sent, data.size());
     ++committed_;
     if (frame.sent == frame.size) {
@@ -152,7 +141,7 @@ class TcpLink final : public Link {
       return true;
     }
     if (!failed() && !std::exchange(logged_queueing_, true)) {
-      Log(LogLevel::kDebug, "the socket to rank ", spec_.peer.rank,
+      Log(LogLevel::kDebug, "the socket to rank ", peer_,
           " of the job is full, so the rest of a tile is copied to the link's queue");
     }
     frame.buffer.Fit(frame.size);
@@ -192,33 +181,19 @@ class TcpLink final : public Link {
   }
 
   size_t Receive(std::byte* to, size_t most) {
-    const ssize_t got = recv(socket_.get(), to, most, 0);
-    if (got > 0) {
-      Count(traffic_.wire_received, got);
-      return got;
-    }
-    if (got == 0) Check(Error(HCCL_E_TCP_TRANSFER, "the connection was closed"));
-    if (got < 0 && !WouldBlock()) Check(SystemError("cannot receive"));
-    Await(POLLIN);
-    return 0;
+    return Moved(socket_.Receive({to, most}), traffic_.wire_received);
   }
 
-  // A broken socket is always ready, and would keep the thread awake.
-  void Await(int16_t events) {
-    if (!failed()) Backoff::WakeOn(socket_.get(), events);
+  size_t Moved(const absl::StatusOr<size_t>& bytes, std::atomic<uint64_t>& counter) {
+    if (!bytes.ok()) Check(bytes.status());
+    if (bytes.value_or(0) > 0) Count(counter, *bytes);
+    return bytes.value_or(0);
   }
 
-  size_t Sent(ssize_t result) {
-    if (result < 0 && !WouldBlock()) Check(SystemError("cannot send"));
-    const size_t bytes = std::max<ssize_t>(result, 0);
-    Count(traffic_.wire_sent, bytes);
-    return bytes;
-  }
-
-  LinkConnector& connector_;
-  const LinkSpec spec_;
+  LinkSocket socket_;
+  const uint32_t peer_;
   const size_t slot_bytes_;
-  Fd socket_;
+  bool open_ = false;
 
   std::array<Frame, kSlotDepth> queue_;  // Unsent frames first, oldest first.
   uint64_t committed_ = 0;
