@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -23,6 +24,10 @@ void Increment(void* counter) { ++*static_cast<Counter*>(counter); }
 // Makes no call that would drive a stream.
 void Await(const Counter& counter, int value) {
   while (counter < value) std::this_thread::sleep_for(100us);
+}
+
+ptrdiff_t Threads() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
 }
 
 bool Idle(aclrtStream stream) {
@@ -154,10 +159,20 @@ RUNTIME_TEST(Stream, DestroyAndResetWaitButForceDoesNot) {
   EXPECT_EQ(ran, 2);
 }
 
+RUNTIME_TEST(Stream, ManyIdleOnesKeepFewThreads) {
+  Ok(aclrtSetDevice(0));
+  std::vector<aclrtStream> streams(100);
+  std::ranges::generate(streams, [] { return NewStream(); });
+  Counter ran = 0;
+  for (int round = 1; round <= 3; ++round) {
+    for (aclrtStream stream : streams) Ok(aclrtLaunchHostFunc(stream, Increment, &ran));
+    Await(ran, round * 100);
+    for (int tries = 0; tries < 2000 && Threads() > 20; ++tries) std::this_thread::sleep_for(10ms);
+    EXPECT_LE(Threads(), 20);
+  }
+}
+
 RUNTIME_TEST(Stream, DestroyLeavesNoThread) {
-  const auto threads = [] {
-    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
-  };
   Ok(aclrtSetDevice(0));
   Counter ran = 0;
   for (int round = 0; round < 50; ++round) {
@@ -165,7 +180,7 @@ RUNTIME_TEST(Stream, DestroyLeavesNoThread) {
     Ok(aclrtLaunchHostFunc(stream, Increment, &ran));
     Ok(aclrtDestroyStream(stream));
   }
-  EXPECT_LT(threads(), 10);  // A joined thread stays listed for a moment.
+  EXPECT_LT(Threads(), 10);  // A joined thread stays listed for a moment.
 }
 
 RUNTIME_TEST(Stream, FailureSurfacesOnceAndLaterTasksRun) {

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import select
 import signal
 import subprocess
@@ -132,6 +133,10 @@ class Ranks(list):
         named = f"name={name.hex()}" if name else ""
         self.succeed(f"init as={key} size={len(self)} rank={{rank}} info={info} {named}")
         return self
+
+    def limit_descriptors(self, most):
+        for member in self:
+            resource.prlimit(member.pid, resource.RLIMIT_NOFILE, (most, most))
 
     def split(self, key, *ranks):
         group = self.only(*ranks)

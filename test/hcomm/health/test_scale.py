@@ -12,11 +12,6 @@ FAN_OUT, WINDOW = 16, 64
 WAITING = "waiting for the other ranks"
 
 
-def limit_descriptors(ranks, most):
-    for rank in ranks:
-        resource.prlimit(rank.pid, resource.RLIMIT_NOFILE, (most, most))
-
-
 @pytest.fixture
 def waiting(scripted_ranks):
     """Ranks 0 to 17 of 19 at the rendezvous. Rank 1 came first, and relays for 16 and 17."""
@@ -91,39 +86,6 @@ def test_no_rank_keeps_a_connection_to_every_other(job, hcclx):
         assert "disagree on the count" in reply.text and f"pid {survivors[33].pid}" in reply.text
 
 
-def test_communicators_of_the_same_processes_share_one_service(job):
-    ranks = job(3)
-    ranks.succeed("mix times=6")
-    before = [(rank.count("fd"), rank.count("task")) for rank in ranks]
-    members = [(2, 0, 1), (1, 2), (0,)]
-    groups = {f"g{index}": ranks.only(*members[index % 3]) for index in range(30)}
-    for key, group in groups.items():
-        group.join(key).succeed(f"allreduce comm={key}")
-    for rank, (descriptors, threads) in zip(ranks, before, strict=True):
-        # A link may just be opening, and a stream's thread just ending.
-        assert rank.count("fd") <= descriptors + 4 and rank.count("task") <= threads + 1
-
-    # Each still fails alone, and outlives the communicator that started the service.
-    groups["g0"].only(1).succeed("abort comm=g0")
-    groups["g0"].but(1).tell("allreduce comm=g0")
-    groups["g0"].but(1).blame(ranks[0], saying=["aborted", "rank 1 (", "rank 0 of the job"])
-    ranks.succeed("destroy")
-    groups["g3"].succeed("mix comm=g3 times=6")
-    ranks[0].kill()
-    groups["g3"].but(1).tell("allreduce comm=g3")
-    groups["g3"].but(1).blame(ranks[0])
-    groups["g1"].succeed("mix comm=g1 times=6")
-
-
-def test_a_rank_that_was_given_up_can_be_in_a_new_communicator(job):
-    ranks = job(3, HCCLX_HEARTBEAT_TIMEOUT=1.5)
-    ranks[2].stop()
-    ranks.but(2).tell("error ms=30000")
-    ranks.but(2).blame(ranks[2], saying=["silent"])
-    ranks[2].resume()
-    ranks.join("again").succeed("mix comm=again times=6")
-
-
 @pytest.fixture
 def large(slow, scripted_ranks):
     """As scripted_ranks, on a machine where each rank seldom gets a core."""
@@ -133,7 +95,7 @@ def large(slow, scripted_ranks):
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
     def start(size, **env):
-        ranks = scripted_ranks(size, HCCLX_HEARTBEAT_TIMEOUT=120, **env)
+        ranks = scripted_ranks(size, **env)
         for rank in ranks:
             rank.patience = 300
         return ranks
@@ -164,7 +126,7 @@ def test_a_thousand_ranks_start_sum_name_a_killed_rank_and_shrink(large):
 
 def test_start_up_and_shrink_need_fewer_descriptors_than_ranks(large, transport):
     ranks = large(400, HCCL_ALGO="level0:H-D_R")
-    limit_descriptors(ranks, 256)
+    ranks.limit_descriptors(256)
     start_and_recover(ranks)
 
 

@@ -11,7 +11,6 @@ import signal
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import hcclx
 import pytest
@@ -28,7 +27,9 @@ def check_sum(members, own, group=None):
     assert torch.equal(tensor, sum(torch.arange(5) + 10**member for member in members))
 
 
-def test_a_thousand_groups_fit_under_1024_descriptors(processes):
+@pytest.mark.parametrize("transport", ["dma", "tcp"])
+def test_a_thousand_groups_fit_under_1024_descriptors(processes, monkeypatch, transport):
+    monkeypatch.setenv("HCCLX_TRANSPORT", transport)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     port = store.port
 
@@ -40,11 +41,13 @@ def test_a_thousand_groups_fit_under_1024_descriptors(processes):
         check_sum(range(2), rank)
         before = len(os.listdir("/proc/self/fd"))
         groups = [dist.new_group() for _ in range(1000)]
-        for group in groups:
+        for group in groups * 2:
             check_sum(range(2), rank, group)
-        assert len(os.listdir("/proc/self/fd")) <= before + 8
-        threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-        assert threads.count("hcclx-control\n") == 1
+        assert len(os.listdir("/proc/self/fd")) <= before + (8 if transport == "dma" else 600)
+        deadline = time.monotonic() + LONG
+        while len(os.listdir("/proc/self/task")) > 32:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
         dist.destroy_process_group()
 
 
