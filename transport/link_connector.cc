@@ -195,12 +195,6 @@ absl::StatusOr<std::optional<LinkResources>> LinkConnector::Poll(const LinkSpec&
   return result;
 }
 
-uint32_t LinkConnector::GenerationOf(const Key& key) {
-  const std::lock_guard lock(mutex_);
-  const auto link = links_.find(key);
-  return link == links_.end() ? 0 : link->second.generation;
-}
-
 // Threads use one mapping, or ThreadSanitizer could not see them synchronise.
 absl::Status LinkConnector::ConnectThread(const LinkSpec& spec, size_t shared_bytes) {
   auto& all = ProcessWide<ConnectorsOfProcess>();
@@ -241,7 +235,9 @@ void LinkConnector::Finish(const Key& key, uint32_t generation, State state,
   if (link == links_.end() || link->second.generation != generation || link->second.state != state)
     return;
   link->second.state = State::kDone;
-  if (result.ok()) {
+  if (result.ok() && result->socket && (std::get<2>(key) & kOwnedClass) == 0) {
+    socket_cache_.Adopt(key, generation, std::move(result->socket));
+  } else if (result.ok()) {
     link->second.result = std::optional(*std::move(result));
   } else {
     link->second.result = result.status();
@@ -268,6 +264,7 @@ void LinkConnector::SetOwner(std::unique_ptr<SocketOwner> owner) {
 void LinkConnector::Forget(uint64_t communicator) {
   const std::lock_guard lock(mutex_);
   std::erase_if(links_, [&](const auto& link) { return std::get<0>(link.first) == communicator; });
+  socket_cache_.Forget(communicator);
   if (owner_) owner_->Forget(communicator);
 }
 

@@ -82,11 +82,10 @@ class LinkConnector {
                 OnExhausted on_exhausted);
   ~LinkConnector();
 
-  // Starts to connect, and gives the result once. With no `shared_bytes` the link is over TCP.
+  // Starts to connect, and gives the result once. With no `shared_bytes` the link is over TCP,
+  // and its socket goes to the cache or to the owner instead.
   absl::StatusOr<std::optional<LinkResources>> Poll(const LinkSpec& spec, size_t shared_bytes,
                                                     uint32_t generation = 0);
-  // The latest that either end has asked for.
-  uint32_t GenerationOf(const Key& key);
   // Takes a peer's call, on the service thread.
   void Accept(const Hello& hello, const Endpoint& peer, Fd socket);
   // Closes what a communicator never claimed.

@@ -197,6 +197,7 @@ class Client {
     wire::Join& join = *message.mutable_join();
     join.set_rank(request_.rank);
     join.set_size(request_.size);
+    join.set_timeout_ms(settings_.connect_timeout / 1ms);
     wire::Member& member = *join.mutable_member() =
         DescribeProcess(settings_, transport::LocalAddressOf(connection_->socket()).ip);
     host_id_ = member.host_id();

@@ -165,7 +165,8 @@ class Server {
     SendGreeting(*pending.connection);
     if (verdict_) return pending.connection->Send(*verdict_);
     if (joined_.size() == 1) {
-      reactor_.After(timeout_, [this] {
+      // Ranks that grow a job have a timeout of their own.
+      reactor_.After(std::max<Duration>(timeout_, 1ms * join.timeout_ms()), [this] {
         if (!verdict_) TimeOut();
       });
     }

@@ -1,14 +1,40 @@
 #include "hcomm/control/comm_registry.h"
 
+#include <algorithm>
+
 #include "hcomm/health/process_registry.h"
 
 namespace hcclx::control {
+namespace {
+
+wire::Report ShortReportOf(const CommHealth& health) {
+  wire::Query query;
+  query.set_up_to(UINT64_MAX);
+  query.set_depth(2);
+  return health.Report(query);
+}
+
+}  // namespace
 
 void CommRegistry::Retire(uint64_t communicator) {
   constexpr size_t kMostClosed = 32;
+  constexpr size_t kMostLastReports = 4096;
   const auto health = open_.extract(communicator);
   if (health) closed_.push_front(health.mapped());
-  if (closed_.size() > kMostClosed) closed_.pop_back();
+  if (closed_.size() <= kMostClosed) return;
+  last_reports_.push_front(ShortReportOf(*closed_.back()));
+  closed_.pop_back();
+  if (last_reports_.size() > kMostLastReports) last_reports_.pop_back();
+}
+
+const wire::Report* CommRegistry::LastReportOf(uint64_t communicator) const {
+  const auto report = std::ranges::find(last_reports_, communicator, &wire::Report::communicator);
+  return report == last_reports_.end() ? nullptr : &*report;
+}
+
+bool CommRegistry::IsClosed(uint64_t communicator) const {
+  const CommHealth* health = Find(communicator);
+  return health == nullptr ? LastReportOf(communicator) != nullptr : health->closed();
 }
 
 CommHealth* CommRegistry::Find(uint64_t communicator) const {
@@ -34,6 +60,8 @@ wire::Reply CommRegistry::Reply(const wire::Query& query) const {
     *reply.add_reports() = health->Report(query);
     if (query.has_call())
       ProcessWide<health::ProcessRegistry>().FindWaitAhead(query, health->membership.rank, reply);
+  } else if (const wire::Report* last = LastReportOf(query.communicator())) {
+    *reply.add_reports() = *last;
   }
   return reply;
 }
@@ -42,13 +70,10 @@ wire::Reply CommRegistry::Reply(const wire::Query& query) const {
 wire::PeerExit CommRegistry::ExitReport() const {
   constexpr int kMostReports = 4;
   constexpr int kMostUncompared = 32;
-  wire::Query query;
-  query.set_up_to(UINT64_MAX);
-  query.set_depth(2);
   wire::PeerExit peer_exit;
   const auto add = [&](const CommHealth& health) {
     if (peer_exit.reports_size() < (health.EndsUncompared() ? kMostUncompared : kMostReports))
-      *peer_exit.add_reports() = health.Report(query);
+      *peer_exit.add_reports() = ShortReportOf(health);
   };
   for (const auto& [id, health] : open_) add(*health);
   for (const std::shared_ptr<CommHealth>& health : closed_) add(*health);

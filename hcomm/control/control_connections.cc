@@ -6,6 +6,13 @@
 #include "absl/cleanup/cleanup.h"
 
 namespace hcclx::control {
+namespace {
+
+bool IsNeeded(const wire::ControlMessage& message) {
+  return !message.query().everything() && !message.query().has_close_socket();
+}
+
+}  // namespace
 
 ControlConnections::ControlConnections(Reactor& reactor, const PeerTable& peer_table,
                                        Handlers handlers)
@@ -83,7 +90,7 @@ void ControlConnections::Send(uint32_t rank, const wire::ControlMessage& message
     return reactor_.Post([this, rank, message] { Deliver(rank, message); });
   if (muted_ || lost(rank)) return;
   FramedConnection& framed = Connect(rank);
-  Find(rank, framed)->second.needed |= !message.query().everything();
+  Find(rank, framed)->second.needed |= IsNeeded(message);
   framed.Send(message.SerializeAsString());
 }
 
@@ -113,6 +120,17 @@ void ControlConnections::Ping(uint32_t rank) {
 
 void ControlConnections::Ask(std::span<const uint32_t> ranks, wire::Query query, Duration timeout,
                              std::function<void(const Replies&)> done) {
+  StartQuery(ranks, std::move(query), timeout, std::move(done), IsLarge(ranks.size()));
+}
+
+void ControlConnections::AskOnce(uint32_t rank, wire::Query query, Duration timeout,
+                                 std::function<void(const Replies&)> done) {
+  StartQuery({&rank, 1}, std::move(query), timeout, std::move(done), !connections_.contains(rank));
+}
+
+void ControlConnections::StartQuery(std::span<const uint32_t> ranks, wire::Query query,
+                                    Duration timeout, std::function<void(const Replies&)> done,
+                                    bool on_short_connections) {
   const uint64_t id = ++last_query_;
   PendingQuery& entry = queries_[id];
   entry.done = std::move(done);
@@ -120,12 +138,12 @@ void ControlConnections::Ask(std::span<const uint32_t> ranks, wire::Query query,
   wire::ControlMessage message;
   *message.mutable_query() = std::move(query);
   const auto frame =
-      IsLarge(ranks.size()) ? std::make_shared<std::string>(message.SerializeAsString()) : nullptr;
+      on_short_connections ? std::make_shared<std::string>(message.SerializeAsString()) : nullptr;
   for (const uint32_t rank : ranks) {
     if (rank != peer_table_.rank && lost(rank)) continue;
     entry.pending.insert(rank);
     if (frame && rank != peer_table_.rank) {
-      AskOnShortConnection(rank, frame, id, timeout, !message.query().everything());
+      AskOnShortConnection(rank, frame, id, timeout, IsNeeded(message));
     } else {
       overdue_.try_emplace(rank);
       Send(rank, message);
@@ -224,7 +242,7 @@ bool ControlConnections::RecordExit(const wire::PeerExit& peer_exit) {
   const wire::PeerExit* known = ExitOf(peer_exit.job_rank());
   if (known != nullptr && known->kind() >= peer_exit.kind()) return false;
   peer_exits_[peer_exit.job_rank()] = peer_exit;
-  if (peer_exit.kind() == wire::PeerExit::SILENT) any_silent_ = true;
+  if (peer_exit.kind() != wire::PeerExit::LEFT) any_failed_ = true;
   overdue_.erase(peer_exit.job_rank());
   StopAwaiting(peer_exit.job_rank());
   return true;

@@ -61,6 +61,13 @@ class ControlConnections {
   // Calls `done` later, when each rank has answered or cannot, or when the time is up.
   void Ask(std::span<const uint32_t> ranks, wire::Query query, Duration timeout,
            std::function<void(const Replies&)> done);
+  // Likewise, but it leaves no connection behind, and fails nothing for want of a descriptor.
+  void AskOnce(uint32_t rank, wire::Query query, Duration timeout,
+               std::function<void(const Replies&)> done);
+  // How long Ask can take if no rank answers.
+  static Duration LongestAsk(size_t ranks, Duration timeout) {
+    return timeout * static_cast<int64_t>(ranks / ShortConnections::kWindow + 1);
+  }
 
   // Adds the time since the last count, up to `most`, to the silence of each overdue rank, and
   // returns their totals.
@@ -71,8 +78,9 @@ class ControlConnections {
   const std::map<uint32_t, wire::PeerExit>& peer_exits() const { return peer_exits_; }
   const wire::PeerExit* ExitOf(uint32_t rank) const;
   bool lost(uint32_t rank) const { return peer_exits_.contains(rank); }
-  // Whether a rank that may be alive is lost. Any thread may ask.
-  bool any_silent() const { return any_silent_; }
+  // Whether a rank is lost without having left. It may be alive, behind a firewall for one. Any
+  // thread may ask.
+  bool any_failed() const { return any_failed_; }
 
   // Sends the message on every connection, so that none closes unexplained.
   void SendEverywhere(const wire::ControlMessage& message);
@@ -98,6 +106,8 @@ class ControlConnections {
   using Connections = std::multimap<uint32_t, Connection>;
 
   transport::ConnectRequest AddressOf(uint32_t rank, uint16_t purpose) const;
+  void StartQuery(std::span<const uint32_t> ranks, wire::Query query, Duration timeout,
+                  std::function<void(const Replies&)> done, bool on_short_connections);
   void AskOnShortConnection(uint32_t rank, const std::shared_ptr<const std::string>& frame,
                             uint64_t query, Duration timeout, bool needed);
   void HandleClose(uint32_t rank, const absl::Status& why, bool heard, bool needed);
@@ -121,7 +131,7 @@ class ControlConnections {
   std::map<uint64_t, PendingQuery> queries_;
   uint64_t last_query_ = 0;
   bool muted_ = false;
-  std::atomic<bool> any_silent_{false};
+  std::atomic<bool> any_failed_{false};
 };
 
 }  // namespace hcclx::control

@@ -91,7 +91,7 @@ std::map<uint64_t, std::shared_ptr<ControlService>> ControlService::Shareable(
   for (const std::shared_ptr<ControlService>& service : services) {
     if (!service || service->peer_table_.self().device != device) continue;
     ++ranks_here[service->peer_table_.job];
-    if (service->shareable_ && !service->connections_.any_silent() &&
+    if (service->shareable_ && !service->connections_.any_failed() &&
         NetworkSettings(service->settings_) == NetworkSettings(settings)) {
       shareable[service->peer_table_.job] = service;
     }
@@ -279,8 +279,7 @@ void ControlService::Admit(const transport::Hello& hello, Fd socket) {
     *message.mutable_failure() = *job_failure_;
     connections_.Send(hello.from, message);
   } else if (hello.purpose < transport::Hello::kControl) {
-    const CommHealth* health = registry_.Find(hello.communicator);
-    if (health == nullptr || !health->closed()) {
+    if (!registry_.IsClosed(hello.communicator)) {
       link_connector_.Accept(hello, peer_table_.members[hello.from].endpoint, std::move(socket));
     }
   }
@@ -330,6 +329,8 @@ void ControlService::ServeStatus(FramedConnection& client, const std::string& fr
       [this, ranks, weak = client.weak_from_this()](const ControlConnections::Replies& replies) {
         wire::JobStatus job;
         job.set_job(peer_table_.job);
+        job.set_longest_survey_ms(
+            ControlConnections::LongestAsk(peer_table_.members.size(), kStatusWithin) / 1ms);
         for (const uint32_t rank : ranks) {
           wire::RankStatus& status = *job.add_ranks();
           status.set_host(peer_table_.members[rank].host_name);

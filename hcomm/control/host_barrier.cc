@@ -42,11 +42,15 @@ void HostBarriers::Check(uint64_t ticket) {
   Waiter& waiter = waiters_.at(ticket);
   const CommHealth& health = *waiter.health;
   const Clock::time_point now = Clock::now();
+  for (const auto& [rank, peer_exit] : connections_.peer_exits()) {
+    if (ReleaseBy(ticket, health::FindReport(peer_exit.reports(), health.membership.id))) return;
+  }
   if (waiter.withdrawn_at) {
     const bool lost = connections_.lost(health.membership.job_ranks.front());
     const Duration limit = (lost ? kLastReplyWithin : kBarrierReplyWithin) +
                            ControlConnections::TimeToReach(health.membership.job_ranks.size());
     if (now - *waiter.withdrawn_at > limit) {
+      out_of_step_.insert(health.membership.id);
       return Fail(ticket, absl::StrCat(health.namer().Name(0),
                                        " does not answer, and may be stopped or cut off"));
     }
@@ -54,9 +58,8 @@ void HostBarriers::Check(uint64_t ticket) {
              health.FailureOfExitedPeer()) {
     waiter.withdrawn_at = now;
     SendToRoot(ticket, wire::BarrierMessage::WITHDRAW);
-  } else if (!waiter.asking) {
-    WatchNext(ticket);
   }
+  if (!waiter.asking) WatchNext(ticket);
   // Or the checks of a large communicator's waiters would crowd out its last arrivals.
   const Duration pause = ControlConnections::TimeToReach(health.membership.job_ranks.size()) / 4;
   reactor_.After(std::max(kBarrierPause, pause), [this, ticket] { Check(ticket); });
@@ -74,8 +77,30 @@ void HostBarriers::WatchNext(uint64_t ticket) {
       {&membership.job_ranks[next], 1}, query, kBarrierReplyWithin,
       [this, ticket, next, health = waiter.health](const ControlConnections::Replies& replies) {
         if (!replies.empty()) health->Accept(next, replies.begin()->second);
-        if (waiters_.contains(ticket)) waiters_.at(ticket).asking = false;
+        if (!waiters_.contains(ticket)) return;
+        waiters_.at(ticket).asking = false;
+        if (replies.empty()) return;
+        ReleaseBy(ticket,
+                  health::FindReport(replies.begin()->second.reports(), health->membership.id));
       });
+}
+
+bool HostBarriers::ReleaseBy(uint64_t ticket, const wire::Report* report) {
+  const CommHealth& health = *waiters_.at(ticket).health;
+  // Rank 0 stays until it has sent the others' releases.
+  if (report == nullptr || report->barrier_release() <= health.barrier_release ||
+      health.membership.rank == 0 || out_of_step_.contains(health.membership.id)) {
+    return false;
+  }
+  Release(ticket, report->barrier_release());
+  return true;
+}
+
+void HostBarriers::Release(uint64_t ticket, uint64_t release) {
+  CommHealth& health = *waiters_.at(ticket).health;
+  health.barrier_release = release;
+  out_of_step_.erase(health.membership.id);
+  Finish(ticket, absl::OkStatus());
 }
 
 void HostBarriers::Fail(uint64_t ticket, const std::string& who_is_missing) {
@@ -98,7 +123,7 @@ void HostBarriers::OnMessage(uint32_t from, const wire::BarrierMessage& barrier)
   if (barrier.kind() == wire::BarrierMessage::WITHDRAW) return Withdraw(from, barrier);
   if (!waiters_.contains(barrier.ticket())) return;
   if (barrier.kind() == wire::BarrierMessage::RELEASE)
-    return Finish(barrier.ticket(), absl::OkStatus());
+    return Release(barrier.ticket(), barrier.release());
   const health::RankNamer namer = waiters_.at(barrier.ticket()).health->namer();
   Fail(barrier.ticket(),
        absl::StrCat(namer.Names(health::SpanOf(barrier.missing()), barrier.more_missing()),
@@ -113,6 +138,7 @@ void HostBarriers::Arrive(uint32_t from, const wire::BarrierMessage& barrier) {
   if (state.present < barrier.size()) return;
   wire::ControlMessage message;
   message.mutable_barrier()->set_kind(wire::BarrierMessage::RELEASE);
+  message.mutable_barrier()->set_release(time_);
   for (const auto& [rank, arrival] : state.arrivals) {
     message.mutable_barrier()->set_ticket(arrival.ticket);
     connections_.SendAmong(barrier.size(), arrival.job_rank, message);

@@ -169,8 +169,7 @@ wire::Vote Shrinker::Vote(uint32_t from, const wire::Ballot& ballot) {
     entry.vote.set_promised(ballot.number());
     if (ballot.has_outcome()) *entry.vote.mutable_accepted() = ballot;
   }
-  const CommHealth* health = registry_.Find(ballot.communicator());
-  entry.vote.set_closed(health != nullptr && health->closed());
+  entry.vote.set_closed(registry_.IsClosed(ballot.communicator()));
   entry.vote.set_shrinking(entry.request != nullptr);
   entry.vote.set_grown_job(entry.request == nullptr ? 0 : entry.request->grown_job);
   return entry.vote;

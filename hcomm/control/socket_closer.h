@@ -13,7 +13,7 @@ class SocketCloser {
 
  private:
   // Until the peer answers or is lost, since nobody else knows whether it has closed.
-  void Ask(const transport::CloseRequest& request);
+  void Ask(const transport::LinkKey& key, const transport::CloseRequest& request);
 
   Reactor& reactor_;
   ControlConnections& connections_;

@@ -126,6 +126,7 @@ class CommHealth {
   std::atomic<Duration> exec_timeout;
   std::atomic<bool> closing{false};  // The program is destroying it, and waits for queued calls.
   std::atomic<Clock::time_point> entered_host_barrier{kNever};
+  std::atomic<uint64_t> barrier_release{0};  // See host_barrier.h.
 
  private:
   struct LinkEntry {

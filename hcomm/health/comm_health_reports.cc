@@ -50,6 +50,7 @@ wire::Report CommHealth::Report(const wire::Query& query) const {
   report.set_cut_short(cut_short_);
   if (state_.failure) *report.mutable_failure() = *state_.failure;
   report.set_issued(history.issued());
+  report.set_barrier_release(barrier_release);
   if (const Clock::time_point entered = entered_host_barrier; entered != kNever) {
     report.set_in_host_barrier(Seconds(Clock::now() - entered));
   }

@@ -18,7 +18,7 @@ namespace hcclx {
 namespace {
 
 constexpr Duration kGreetWithin = std::chrono::seconds(1);
-constexpr Duration kStatusWithin = std::chrono::seconds(5);
+constexpr Duration kReplyWithin = std::chrono::seconds(4);  // Beyond a survey's own limit.
 constexpr Duration kWatchEvery = std::chrono::seconds(1);
 
 // What a process's descriptors point to, such as "socket:[41]".
@@ -64,7 +64,6 @@ class StatusCollector {
       awaiting_greetings_ = false;
       StopIfDone();
     });
-    reactor_.After(kStatusWithin, [this] { reactor_.Stop(); });
     StopIfDone();
     reactor_.Run();
     for (const Rank& rank : ranks_) {
@@ -75,7 +74,7 @@ class StatusCollector {
   }
 
  private:
-  enum class Stage : uint8_t { kGreeting, kSurveying, kDone };
+  enum class Stage : uint8_t { kGreeting, kSurveying, kLate, kDone };
   struct Rank {
     std::shared_ptr<transport::FramedConnection> connection;
     Stage stage = Stage::kGreeting;
@@ -99,7 +98,7 @@ class StatusCollector {
     wire::JobStatus job;
     const bool understood = !frame.empty() && job.ParseFromString(frame);
     const Stage stage = std::exchange(rank.stage, Stage::kDone);
-    if (understood && stage == Stage::kSurveying) {
+    if (understood && stage != Stage::kGreeting) {
       snapshot_.jobs[job.job()] = job;
     } else if (understood && surveyed_.insert(job.job()).second) {
       wire::StatusRequest request;
@@ -107,6 +106,11 @@ class StatusCollector {
       request.set_depth(history_);
       rank.connection->Send(request.SerializeAsString());
       rank.stage = Stage::kSurveying;
+      reactor_.After(std::chrono::milliseconds(job.longest_survey_ms()) + kReplyWithin,
+                     [this, &rank] {
+                       if (rank.stage == Stage::kSurveying) rank.stage = Stage::kLate;
+                       StopIfDone();
+                     });
     }
     StopIfDone();
   }

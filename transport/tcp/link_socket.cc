@@ -1,12 +1,19 @@
 #include "transport/tcp/link_socket.h"
 
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
+
 #include "transport/net/congestion.h"
+#include "transport/net/socket.h"
 
 namespace hcclx::transport {
 namespace {
+
+// With more than this set aside a socket stays open, so that it holds its sender back.
+constexpr size_t kMostSetAside = 1 << 20;
 
 struct SocketCounts {
   std::atomic<uint64_t> connections{0};
@@ -15,58 +22,27 @@ struct SocketCounts {
 
 }  // namespace
 
-LinkSocket::LinkSocket(LinkConnector& connector, const LinkSpec& spec)
-    : connector_(connector),
-      spec_(spec),
-      key_(spec.communicator, spec.peer.rank, spec.traffic_class),
-      connections_(ProcessWide<SocketCounts>().connections) {
-  connector_.socket_cache().Add(*this);
-}
+LinkSocket::LinkSocket() : connections_(ProcessWide<SocketCounts>().connections) {}
 
 LinkSocket::~LinkSocket() {
-  if (fork_generation_ != ForkGeneration()) return;  // The cache's lock may be held for ever.
-  connector_.socket_cache().Remove(*this);
-  SetState(State::kClosed);
+  if (!inherited()) SetState(State::kClosed);
 }
 
 uint64_t LinkSocket::OpenInProcess() { return ProcessWide<SocketCounts>().open; }
 
-void LinkSocket::SetState(State state) {
-  if (state_ == State::kOpen) --ProcessWide<SocketCounts>().open;
-  state_ = state;
-  if (state_ == State::kOpen) ++ProcessWide<SocketCounts>().open;
-}
-
-absl::StatusOr<bool> LinkSocket::Connect() {
-  std::unique_lock lock(lock_);
-  if (state_ != State::kClosed) return true;
-  HCCLX_ASSIGN_OR_RETURN(std::optional<LinkResources> link,
-                         connector_.Poll(spec_, /*shared_bytes=*/0, generation_));
-  if (!link) return false;
-  socket_ = std::move(link->socket);
-  RestoreBbrIfFar(socket_);
-  SetState(State::kOpen);
-  last_use_ = ++ProcessWide<SocketCounts>().connections;
-  lock.unlock();
-  connector_.socket_cache().Evict(spec_.communicator);
-  return true;
-}
-
-absl::StatusOr<std::unique_lock<SpinLock>> LinkSocket::Use() {
-  std::unique_lock lock(lock_);
-  if (state_ == State::kClosed) [[unlikely]] {
-    lock.unlock();
-    HCCLX_RETURN_IF_ERROR(Connect().status());
-    lock.lock();
-  }
+void LinkSocket::NoteUse() {
   last_use_.store(connections_.load(std::memory_order_relaxed), std::memory_order_relaxed);
-  if (state_ != State::kOpen) lock.unlock();
-  return lock;
+}
+
+void LinkSocket::SetState(State state) {
+  if (state_.exchange(state) == State::kOpen) --ProcessWide<SocketCounts>().open;
+  if (state == State::kOpen) ++ProcessWide<SocketCounts>().open;
 }
 
 absl::StatusOr<size_t> LinkSocket::Send(std::span<iovec> parts) {
-  HCCLX_ASSIGN_OR_RETURN(const auto lock, Use());
-  if (!lock) return 0;
+  const std::lock_guard lock(lock_);
+  NoteUse();
+  if (state_ != State::kOpen) return 0;
   const msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
   const ssize_t result =
       parts.size() == 1 ? send(socket_.get(), parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL)
@@ -80,8 +56,19 @@ absl::StatusOr<size_t> LinkSocket::Send(std::span<iovec> parts) {
 }
 
 absl::StatusOr<size_t> LinkSocket::Receive(std::span<std::byte> into) {
-  HCCLX_ASSIGN_OR_RETURN(const auto lock, Use());
-  if (!lock) return 0;
+  const std::lock_guard lock(lock_);
+  NoteUse();
+  if (!set_aside_.empty()) [[unlikely]] {
+    const size_t bytes = std::min(into.size(), set_aside_.size() - set_aside_read_);
+    std::copy_n(set_aside_.data() + set_aside_read_, bytes, into.data());
+    set_aside_read_ += bytes;
+    if (set_aside_read_ == set_aside_.size()) {
+      set_aside_ = std::vector<std::byte>();
+      set_aside_read_ = 0;
+    }
+    return bytes;
+  }
+  if (state_ != State::kOpen) return 0;
   const ssize_t got = recv(socket_.get(), into.data(), into.size(), 0);
   if (got > 0) {
     received_ += got;
@@ -93,31 +80,54 @@ absl::StatusOr<size_t> LinkSocket::Receive(std::span<std::byte> into) {
   return 0;
 }
 
+void LinkSocket::Adopt(uint32_t generation, Fd connection) {
+  RestoreBbrIfFar(connection);
+  const std::lock_guard lock(lock_);
+  if (generation > generation_) Close();  // The peer's new call has overtaken its answer.
+  socket_ = std::move(connection);
+  SetState(State::kOpen);
+  last_use_ = ++ProcessWide<SocketCounts>().connections;
+}
+
+void LinkSocket::SetAsideUnread() {
+  const size_t held = set_aside_.size();
+  int unread = 0;
+  if (held > kMostSetAside || ioctl(socket_.get(), FIONREAD, &unread) != 0 || unread == 0) return;
+  set_aside_.resize(held + unread);
+  const size_t got = std::max<ssize_t>(recv(socket_.get(), set_aside_.data() + held, unread, 0), 0);
+  set_aside_.resize(held + got);
+  received_ += got;
+}
+
 std::optional<CloseRequest> LinkSocket::BeginClose() {
   const std::unique_lock lock(lock_, std::try_to_lock);
   if (!lock || state_ != State::kOpen) return std::nullopt;
+  SetAsideUnread();
   SetState(State::kClosing);
-  return CloseRequest{key_, generation_, sent_, received_};
+  return CloseRequest{generation_, ++attempts_, sent_, received_};
 }
 
 void LinkSocket::EndClose(uint32_t generation, bool closed) {
   const std::lock_guard lock(lock_);
-  if (generation != generation_) return;  // Both ends asked at once.
-  // A peer may have closed, connected again, sent and gone before its answer came.
-  if (closed || connector_.GenerationOf(key_) > generation_) return Close();
+  if (generation != generation_) return;
+  if (closed) return Close();
   SetState(State::kOpen);
-  last_use_ = connections_.load();
+  NoteUse();
 }
 
 bool LinkSocket::CloseIfDrained(const CloseRequest& theirs) {
-  // Waiting, since a repeated request must get the same answer.
   const std::lock_guard lock(lock_);
-  if (received_ != theirs.sent) return false;
   if (generation_ > theirs.generation) return true;
-  if (state_ == State::kClosed || generation_ < theirs.generation || sent_ != theirs.received)
-    return false;
-  Close();
-  return true;
+  if (theirs.attempt <= refused_attempt_) return false;
+  if (state_ != State::kClosed && generation_ == theirs.generation && sent_ == theirs.received) {
+    SetAsideUnread();
+    if (received_ == theirs.sent) {
+      Close();
+      return true;
+    }
+  }
+  refused_attempt_ = theirs.attempt;
+  return false;
 }
 
 void LinkSocket::Close() {

@@ -48,13 +48,16 @@ class Buffer {
 class TcpLink final : public Link {
  public:
   TcpLink(LinkConnector& connector, const LinkSpec& spec)
-      : socket_(connector, spec), peer_(spec.peer.rank), slot_bytes_(spec.slot_bytes) {}
+      : connector_(connector), spec_(spec), socket_(connector.socket_cache().Get(key())) {}
+
+  ~TcpLink() override {
+    if (!socket_->inherited()) connector_.socket_cache().Remove(key());
+  }
 
   bool Open() override {
-    if (open_ || failed()) return open_;
-    const absl::StatusOr<bool> connected = socket_.Connect();
-    open_ = Check(connected.status()) && *connected;
-    return open_;
+    if (!socket_->closed() || socket_->generation() > 0) return true;
+    Connect();
+    return false;
   }
 
   bool Send(const Signature& signature, std::span<const std::byte> data,
@@ -108,7 +111,7 @@ class TcpLink final : public Link {
     while (flushed_ < committed_) {
       Frame& frame = queue_.front();
       iovec rest = {frame.buffer.data() + frame.sent, frame.size - frame.sent};
-      frame.sent += Moved(socket_.Send({&rest, 1}), traffic_.wire_sent);
+      frame.sent += Moved(socket_->Send({&rest, 1}), traffic_.wire_sent);
       if (frame.sent < frame.size) break;
       // The emptied buffer is the next to be used, so that the others rarely need to exist.
       const auto queued = static_cast<ptrdiff_t>(committed_ - flushed_++);
@@ -133,7 +136,7 @@ class TcpLink final : public Link {
         {{&header, sizeof(header)}, {const_cast<std::byte*>(data.data()), data.size()}}};
     Frame& frame = queue_.front();
     frame.size = sizeof(header) + data.size();
-    frame.sent = Moved(socket_.Send(parts), traffic_.wire_sent);
+    frame.sent = Moved(socket_->Send(parts), traffic_.wire_sent);
     Count(traffic_.payload_sent, data.size());
     ++committed_;
     if (frame.sent == frame.size) {
@@ -141,7 +144,7 @@ class TcpLink final : public Link {
       return true;
     }
     if (!failed() && !std::exchange(logged_queueing_, true)) {
-      Log(LogLevel::kDebug, "the socket to rank ", peer_,
+      Log(LogLevel::kDebug, "the socket to rank ", spec_.peer.rank,
           " of the job is full, so the rest of a tile is copied to the link's queue");
     }
     frame.buffer.Fit(frame.size);
@@ -160,7 +163,7 @@ class TcpLink final : public Link {
     }
     Header header{};
     std::memcpy(&header, inbox_.data(), sizeof(header));
-    if (header.magic != Header::kMagic || header.bytes > slot_bytes_) {
+    if (header.magic != Header::kMagic || header.bytes > spec_.slot_bytes) {
       Check(Error(HCCL_E_TCP_TRANSFER, "the peer sent a malformed message"));
       return false;
     }
@@ -181,19 +184,30 @@ class TcpLink final : public Link {
   }
 
   size_t Receive(std::byte* to, size_t most) {
-    return Moved(socket_.Receive({to, most}), traffic_.wire_received);
+    return Moved(socket_->Receive({to, most}), traffic_.wire_received);
   }
 
   size_t Moved(const absl::StatusOr<size_t>& bytes, std::atomic<uint64_t>& counter) {
-    if (!bytes.ok()) Check(bytes.status());
-    if (bytes.value_or(0) > 0) Count(counter, *bytes);
+    if (!bytes.ok()) {
+      Check(bytes.status());
+    } else if (*bytes > 0) {
+      Count(counter, *bytes);
+    } else if (socket_->closed()) {
+      Connect();
+    }
     return bytes.value_or(0);
   }
 
-  LinkSocket socket_;
-  const uint32_t peer_;
-  const size_t slot_bytes_;
-  bool open_ = false;
+  void Connect() {
+    if (!failed())
+      Check(connector_.Poll(spec_, /*shared_bytes=*/0, socket_->generation()).status());
+  }
+
+  LinkKey key() const { return {spec_.communicator, spec_.peer.rank, spec_.traffic_class}; }
+
+  LinkConnector& connector_;
+  const LinkSpec spec_;
+  const std::shared_ptr<LinkSocket> socket_;
 
   std::array<Frame, kSlotDepth> queue_;  // Unsent frames first, oldest first.
   uint64_t committed_ = 0;

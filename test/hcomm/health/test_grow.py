@@ -64,6 +64,12 @@ def test_the_old_ranks_go_on_if_a_new_one_never_comes(job, scripted_ranks):
     assert all("rank 3 did not arrive" in rank.log.read_text() for rank in attempt.old)
 
 
+def test_the_timeout_may_exceed_the_one_for_connecting(job, scripted_ranks):
+    attempt = Attempt(job(2, HCCL_CONNECT_TIMEOUT=2), scripted_ranks(1), "ms=60000").grow()
+    assert not attempt.old[0].has_output(2.5)
+    go_on(attempt.join().all)
+
+
 @pytest.mark.parametrize("victim", [0, 1, 3])
 def test_a_death_at_the_rendezvous_leaves_the_old_survivors(job, scripted_ranks, victim):
     logged = {"ASCEND_GLOBAL_LOG_LEVEL": 1}

@@ -1,5 +1,6 @@
 """What the communicators of one process share, and how they stay within its descriptors."""
 
+import itertools
 import random
 
 import pytest
@@ -66,15 +67,25 @@ def test_idle_sockets_close_and_connect_again(job, limited):
     ranks.but(2).blame(ranks[2], saying=["died"])
 
 
-def test_a_socket_with_an_unread_message_stays_open(job):
-    ranks, keys = groups_over_tcp(job, 40, (0, 1, 2))
-    for key in keys[:5]:
-        ranks.only(0).succeed(f"send comm={key} root=1 count=7")
+def test_senders_may_run_ahead_on_more_groups_than_there_are_descriptors(job):
+    ranks, keys = groups_over_tcp(job, 100, (0, 1, 2))
+    for count in (7, 3000):
+        for key in keys:
+            ranks.but(1).succeed(f"send comm={key} root=1 count={count}")
+    ranks.but(1).finish()
     for key in keys:
-        ranks.succeed(f"alltoall comm={key}")
-    ranks.only(0).finish()
-    for key in keys[:5]:
-        ranks.only(1).succeed(f"recv comm={key} root=0 count=7")
+        for sender, count in itertools.product((0, 2), (7, 3000)):
+            ranks.only(1).succeed(f"recv comm={key} root={sender} count={count}")
+
+
+def test_a_group_that_a_peer_destroyed_long_ago_fails_at_once(job):
+    ranks = job(2)
+    for index in range(40):
+        ranks.join(f"g{index}").succeed(f"allreduce comm=g{index}")
+    for index in range(40):
+        ranks.only(0).succeed(f"destroy comm=g{index}")
+    ranks[1].tell("allreduce comm=g0")
+    ranks.only(1).blame(ranks[0], saying=["destroyed"])
 
 
 def test_a_peer_that_is_stopped_while_sockets_close_loses_nothing(job):

@@ -86,6 +86,19 @@ def test_no_rank_keeps_a_connection_to_every_other(job, hcclx):
         assert "disagree on the count" in reply.text and f"pid {survivors[33].pid}" in reply.text
 
 
+def test_a_rank_that_misses_its_release_passes_the_barrier_too(job, network, sanitized):
+    here, there = network(2)
+    ranks = job([here] * (WINDOW + 1) + [there])
+    slow, prompt = ranks[-1], ranks.but(WINDOW + 1)
+    slow.tell("hostbarrier ms=60000")
+    assert not slow.has_output(5 if sanitized else 1)  # It has arrived.
+    slow.stop()
+    prompt.succeed("hostbarrier")
+    prompt.finish()
+    slow.resume()
+    assert slow.reply().code == 0
+
+
 @pytest.fixture
 def large(slow, scripted_ranks):
     """As scripted_ranks, on a machine where each rank seldom gets a core."""
