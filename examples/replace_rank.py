@@ -44,7 +44,7 @@ def adopt_latest(state: dict[str, Any]) -> None:
     state.update(message[0])
 
 
-def train(state: dict[str, Any], steps: int, store: dist.Store) -> bool:
+def train(state: dict[str, Any], steps: int, store: Any) -> bool:
     """Trains until the end, or until the ranks change. True at the end."""
     adopt_latest(state)
     # A new model each time, since the old wrapper's hooks lead to the old group.
@@ -78,7 +78,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # A store that rank 0 serves would die with it.
-    store = dist.FileStore(arguments.store, -1)
+    store = dist.FileStore(arguments.store, -1)  # type: ignore[attr-defined]
     if arguments.join:
         hcclx.join(store)
     else:

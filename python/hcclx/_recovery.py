@@ -21,7 +21,8 @@ from typing import TYPE_CHECKING, Any
 from _hcclx_torch import Options, extension, grown_groups
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import Store
+    from torch.distributed import ProcessGroup
 
 _TICKETS = "hcclx/grow/tickets"
 _ANSWERED = "hcclx/grow/answered"  # Up to this ticket, all have their key.
@@ -92,6 +93,7 @@ def shrink(
 
 def _make_default_group(grown: object, invitation: _Invitation, store: Store) -> None:
     import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
 
     job = hashlib.sha256(invitation.root_info.encode()).hexdigest()[:16]
     grown_groups.append(grown)
@@ -101,7 +103,7 @@ def _make_default_group(grown: object, invitation: _Invitation, store: Store) ->
             timeout=timedelta(seconds=invitation.group_timeout),
             world_size=invitation.size,
             rank=invitation.rank,
-            store=dist.PrefixStore(f"hcclx/grow/{job}", store),
+            store=PrefixStore(f"hcclx/grow/{job}", store),
             pg_options=None if invitation.overlap else Options(overlap=False),
         )
     finally:
