@@ -85,7 +85,7 @@ std::string Quoted(absl::string_view text) {
 }
 
 std::string Fingerprint(absl::string_view text) {
-  return absl::StrCat(absl::Hex(StableHash(text), absl::kZeroPad16));
+  return absl::StrCat(absl::Hex(StableHash({text.data(), text.size()}), absl::kZeroPad16));
 }
 
 }  // namespace hcclx::inline base

@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = re.search(r"foreach\(folder ([^)]*)\)", (ROOT / "CMakeLists.txt").read_text())[1].split()
-HEADER_ONLY = {"base/float_mode.h", "base/lifetime.h"}
+HEADER_ONLY = {"base/float_mode.h", "base/hash.h", "base/lifetime.h"}
 SHARED = {"npu": ["plugin/torch/"], "tensorflow": ["plugin/ge/hcom_plugin.h"]}
 
 

@@ -10,6 +10,7 @@
 
 #include "device/check/mode.h"
 #include "device/check/race_checker.h"
+#include "device/memory/free_space.h"
 #include "device/memory/gpu_memory.h"
 
 namespace hcclx::device {
@@ -25,8 +26,6 @@ struct Allocation {
   aclrtMemLocation location;
 };
 
-uintptr_t Number(const void* address) { return reinterpret_cast<uintptr_t>(address); }
-
 struct Table {
   using Entries = std::map<uintptr_t, Allocation>;
 
@@ -39,7 +38,7 @@ struct Table {
 
   bool IsDeviceAddress(uintptr_t address) const {
     return std::ranges::any_of(device_addresses, [&](std::span<std::byte> range) {
-      return address - Number(range.data()) < range.size();
+      return address - AddressNumber(range.data()) < range.size();
     });
   }
 
@@ -57,7 +56,7 @@ struct Table {
       if (start > address) end = std::min(end, start);
       if (start <= address) begin = std::max(begin, start + bytes);
     };
-    for (const auto range : device_addresses) exclude(Number(range.data()), range.size());
+    for (const auto range : device_addresses) exclude(AddressNumber(range.data()), range.size());
     const auto after = entries.upper_bound(address);
     if (after != entries.end()) exclude(after->first, after->second.bytes);
     if (after != entries.begin()) exclude(std::prev(after)->first, std::prev(after)->second.bytes);
@@ -104,14 +103,14 @@ void Remember(KnownRange range) {
 // `lock` released.
 void ForgetIfReused(Table& table, std::unique_lock<std::mutex>& lock, const void* data) {
   const auto freed = [&] {
-    const auto entry = table.Around(Number(data));
+    const auto entry = table.Around(AddressNumber(data));
     return entry != table.entries.end() && !entry->second.owner;
   };
-  if (!freed() || table.IsDeviceAddress(Number(data))) return;
+  if (!freed() || table.IsDeviceAddress(AddressNumber(data))) return;
   lock.unlock();
   const bool reused = WasAllocatedElsewhere(data);
   lock.lock();
-  if (reused && freed()) table.entries.erase(table.Around(Number(data)));
+  if (reused && freed()) table.entries.erase(table.Around(AddressNumber(data)));
 }
 
 // Device memory is not inherited. Reserving its addresses keeps the child's own allocations away
@@ -148,13 +147,13 @@ void RemoveDeviceAddresses(void* start) {
   const Change change;
   auto& ranges = change.table.device_addresses;
   const auto range = std::ranges::find(ranges, start, &std::span<std::byte>::data);
-  change.table.EraseOverlapping(Number(start), range->size());
+  change.table.EraseOverlapping(AddressNumber(start), range->size());
   ranges.erase(range);
 }
 
 void AddAllocation(std::shared_ptr<std::byte> memory, size_t bytes, AllocationKind kind,
                    aclrtMemLocation location) {
-  const uintptr_t start = Number(memory.get());
+  const uintptr_t start = AddressNumber(memory.get());
   const Change change;
   change.table.EraseOverlapping(start, bytes);
   change.table.entries.emplace(start, Allocation{bytes, kind, std::move(memory), location});
@@ -163,7 +162,7 @@ void AddAllocation(std::shared_ptr<std::byte> memory, size_t bytes, AllocationKi
 absl::Status RemoveAllocation(void* start, AllocationKind kind) {
   BufferRef owner;  // Released after the lock.
   const Change change;
-  const auto entry = change.table.entries.find(Number(start));
+  const auto entry = change.table.entries.find(AddressNumber(start));
   const bool is_block = kind != AllocationKind::kMapping;
   if (entry == change.table.entries.end() || !entry->second.owner || entry->second.kind != kind) {
     return AclError(ACL_ERROR_RT_PARAM_INVALID,
@@ -185,14 +184,15 @@ absl::Status RemoveAllocation(void* start, AllocationKind kind) {
 
 std::span<const std::byte> AllocationAround(const void* address) {
   const auto from = [&](uintptr_t begin, size_t bytes) {
-    return std::span(static_cast<const std::byte*>(address) - (Number(address) - begin), bytes);
+    return std::span(static_cast<const std::byte*>(address) - (AddressNumber(address) - begin),
+                     bytes);
   };
   if (const KnownRange* range = PerThread<KnownRanges>().Find(address, 1)) {
     return from(range->begin, range->allocated ? range->end - range->begin : 0);
   }
   Table& table = ProcessWide<Table>();
   const std::lock_guard lock(table.mutex);
-  const auto entry = table.Around(Number(address));
+  const auto entry = table.Around(AddressNumber(address));
   if (entry == table.entries.end() || !entry->second.owner) return {};
   return from(entry->first, entry->second.bytes);
 }
@@ -200,9 +200,10 @@ std::span<const std::byte> AllocationAround(const void* address) {
 std::optional<AllocationInfo> DescribeAllocation(const void* address) {
   Table& table = ProcessWide<Table>();
   const std::lock_guard lock(table.mutex);
-  const auto entry = table.Around(Number(address));
+  const auto entry = table.Around(AddressNumber(address));
   if (entry == table.entries.end() || !entry->second.owner) return std::nullopt;
-  const auto* start = static_cast<const std::byte*>(address) - (Number(address) - entry->first);
+  const auto* start =
+      static_cast<const std::byte*>(address) - (AddressNumber(address) - entry->first);
   return AllocationInfo{entry->second.kind, entry->second.location, {start, entry->second.bytes}};
 }
 
@@ -213,7 +214,7 @@ BufferRef RetainBuffer(const void* data, uint64_t bytes) {
   auto owners = std::make_shared<std::vector<BufferRef>>();
   Table& table = ProcessWide<Table>();
   const std::lock_guard lock(table.mutex);
-  table.Collect(Number(data), bytes, *owners);
+  table.Collect(AddressNumber(data), bytes, *owners);
   return owners;
 }
 
@@ -223,7 +224,7 @@ absl::Status internal::LookUpBuffer(const char* name, const void* data, uint64_t
   Table& table = ProcessWide<Table>();
   std::unique_lock lock(table.mutex);
   ForgetIfReused(table, lock, data);
-  const uintptr_t address = Number(data);
+  const uintptr_t address = AddressNumber(data);
   const auto entry = table.Around(address);
   if (entry == table.entries.end()) {
     if (table.IsDeviceAddress(address)) {

@@ -14,6 +14,8 @@ constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {
   return RoundDown(value + unit - 1, unit);
 }
 
+inline uintptr_t AddressNumber(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+
 struct Extent {
   uint64_t begin = 0;
   uint64_t end = 0;

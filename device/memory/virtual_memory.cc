@@ -55,8 +55,6 @@ struct AddressSpace {
   std::map<uintptr_t, std::shared_ptr<Physical>> mappings;
 };
 
-uintptr_t AddressNumber(const void* address) { return reinterpret_cast<uintptr_t>(address); }
-
 absl::StatusOr<size_t> WholeHugePages(size_t bytes) {
   if (bytes < kTooLarge) return RoundUp(bytes, kHugePageBytes);
   return AclError(ACL_ERROR_RT_MEMORY_ALLOCATION, bytes, " bytes exceed the address space");

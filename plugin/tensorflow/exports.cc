@@ -2,7 +2,7 @@
 #include <span>
 #include <utility>
 
-#include "plugin/tensorflow/hash.h"
+#include "base/hash.h"
 #include "plugin/tensorflow/runs.h"
 #include "plugin/tensorflow/system.h"
 
@@ -104,7 +104,7 @@ int32_t HcclxTfCreatePlan(const PlanEntry* entries, size_t count, const PlanKey*
       }
       const uint64_t id = IdOf(*entry.node, 0);
       plan->indexes.emplace(id, plan->entries.size() - 1);
-      hashes[given.bucket] = Hash(id, hashes[given.bucket]);
+      hashes[given.bucket] = StableHashOfNumber(id, hashes[given.bucket]);
     }
     for (size_t i = 0; i < count; ++i) {
       if (entries[i].bucket == 0) continue;

@@ -7,8 +7,8 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/hash.h"
 #include "hccl/hcclx_fusion.h"
-#include "plugin/tensorflow/hash.h"
 #include "plugin/tensorflow/runs.h"
 
 namespace hcclx::tf {
@@ -200,7 +200,7 @@ void Negotiator::Round(Header& header, const Requests& fresh) {
   for (size_t i = 0; i < fresh.size(); ++i) {
     const Request& request = *fresh[i];
     const uint32_t arguments =
-        request.error.ok() ? Hash(request.operands.description) >> 32 | 1 : 0;
+        request.error.ok() ? StableHash(request.operands.description) >> 32 | 1 : 0;
     (i < kInHeader ? header.first[i] : rest.emplace_back()) = {request.id, arguments,
                                                                request.failed_runs, request.bucket};
   }

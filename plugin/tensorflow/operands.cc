@@ -5,8 +5,8 @@
 #include <functional>
 #include <numeric>
 
+#include "base/hash.h"
 #include "hccl/hcom.h"
-#include "plugin/tensorflow/hash.h"
 
 namespace hcclx::tf {
 namespace {
@@ -116,7 +116,9 @@ Operands::Operands(const Node& node, Invocation& invocation, const Group& group)
   }
   // Iterations of a loop may overtake each other.
   const uint64_t iteration = invocation.iteration();
-  tag_ = iteration == 0 ? node.sr_tag : Hash(iteration, Hash(node.sr_tag, Hash("")));
+  tag_ = iteration == 0
+             ? node.sr_tag
+             : StableHashOfNumber(iteration, StableHashOfNumber(node.sr_tag, StableHash("")));
 
   switch (node.kind) {
     case Kind::kAllReduce:

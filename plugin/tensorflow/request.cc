@@ -2,15 +2,15 @@
 
 #include <utility>
 
+#include "base/hash.h"
 #include "base/lifetime.h"
-#include "plugin/tensorflow/hash.h"
 
 namespace hcclx::tf {
 
 std::mutex& Mutex() { return ProcessWide<std::mutex>(); }
 
 uint64_t IdOf(const Node& node, uint64_t iteration) {
-  return Hash(node.key, Hash(iteration, Hash(node.group)));
+  return StableHash(node.key, StableHashOfNumber(iteration, StableHash(node.group)));
 }
 
 void Request::Finish(const Status& status) {
