@@ -1,4 +1,4 @@
-// Orders an operation on CUDA tensors against PyTorch's streams. It uses only PyTorch's interface
+// Orders an operation on CUDA tensors against PyTorch's streams. It uses PyTorch's interface
 // to any accelerator, so the extension builds without CUDA's headers.
 //
 // An operation holds its tensors until the GPU has finished with them, and only then is done. So
@@ -11,6 +11,10 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <map>
+#include <mutex>
+
+#include "plugin/torch/cuda_driver.h"
 #include "plugin/torch/op_queue.h"
 
 namespace hcclx::pytorch {
@@ -30,6 +34,10 @@ inline c10::Device DeviceOf(at::TensorList inputs, at::TensorList outputs) {
   if (!device || !device->is_cuda()) return c10::kCPU;
   TORCH_CHECK_VALUE(UsesGpu(), "hcclx takes a tensor on ", *device,
                     " only if HCCLX_DEVICE=cuda is set before the first group is made");
+  if (device->index() != RuntimeGpu()) {
+    TORCH_WARN_ONCE("hcclx works on cuda:", RuntimeGpu(), " in this process, so a tensor on ",
+                    *device, " is slower; pass device_id to init_process_group");
+  }
   return *device;
 }
 
@@ -47,6 +55,7 @@ inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeo
     // An idle stream takes microseconds to reach the event, and being tried again takes a sleep.
     constexpr std::chrono::microseconds kSpinFor{20};
     const c10::DeviceGuard guard(device);
+    const ScopedRelaxedCapture relaxed;
     const Clock::time_point start = Clock::now();
     do {
       if (event->query()) return StepResult::kFinished;
@@ -59,16 +68,34 @@ inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeo
   };
 }
 
-// A stream on which nothing queues behind what the program has launched since the call.
+// A stream on which nothing queues behind the program's work. PyTorch's pools will not do: they
+// hand the same few streams to every caller.
 inline c10::Stream SideStream(c10::Device gpu) {
-  return c10::impl::VirtualGuardImpl(gpu.type())
-      .getStreamFromGlobalPool(gpu, /*isHighPriority=*/true);
+  static std::mutex mutex;
+  static auto& streams = *new std::map<c10::DeviceIndex, void*>;
+  const std::lock_guard lock(mutex);
+  void*& stream = streams[gpu.index()];
+  if (stream == nullptr) {
+    constexpr unsigned kNonBlocking = 1;
+    const ScopedRestoreContext restore;
+    void* context = nullptr;
+    int lowest = 0, highest = 0;
+    cuda_driver.cuDevicePrimaryCtxRetain(&context, gpu.index());
+    cuda_driver.cuCtxSetCurrent(context);
+    cuda_driver.cuCtxGetStreamPriorityRange(&lowest, &highest);
+    if (const int error = cuda_driver.cuStreamCreateWithPriority(&stream, kNonBlocking, highest)) {
+      Fail(c10::str("CUDA cannot create a stream on ", gpu, ": error ", error));
+    }
+  }
+  // As in torch.cuda.ExternalStream, the handle is the id.
+  return c10::Stream(c10::Stream::UNSAFE, gpu, reinterpret_cast<c10::StreamId>(stream));
 }
 
 // Runs tensor code to its end.
 inline void ComputeOn(c10::Device device, const std::function<void()>& function) {
   if (!device.is_cuda()) return function();
   const c10::StreamGuard guard(SideStream(device));
+  const ScopedRelaxedCapture relaxed;
   function();
   guard.current_stream().synchronize();
 }

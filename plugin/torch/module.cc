@@ -11,6 +11,11 @@ namespace {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
+// PyTorch 2.11 splits a group with a deep copy of its backend's options.
+struct CopyableOptions : c10d::Backend::Options {
+  using Options::Options;
+};
+
 Backend& OwnBackend(const BackendPtr& backend) {
   auto* ours = dynamic_cast<Backend*>(backend.get());
   TORCH_CHECK_TYPE(ours != nullptr, "the group's backend is ", backend->getBackendName(),
@@ -65,13 +70,23 @@ PYBIND11_MODULE(_backend, module) {
           pybind11::arg("timeout") = pybind11::none());
   module.attr("finished_work") = FinishedWork::Get();
 
+  pybind11::class_<CopyableOptions, c10d::Backend::Options, c10::intrusive_ptr<CopyableOptions>>(
+      module, "BackendOptions")
+      .def("__deepcopy__", [](const CopyableOptions& self, pybind11::handle /*memo*/) {
+        return c10::make_intrusive<CopyableOptions>(self.backend, self.timeout);
+      });
+
   // With a bound device, new_group has the ranks outside the new group call this. Its members meet
   // through the store, and need nothing of them.
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def("perform_nocolor_split", [](pybind11::handle /*self*/, pybind11::handle /*device*/) {});
+      .def("perform_nocolor_split", [](pybind11::handle /*self*/, pybind11::handle /*device*/) {})
+      .def_property_readonly("options", [](const Backend& self) {
+        return c10::make_intrusive<CopyableOptions>(self.getBackendName(), self.timeout());
+      });
 
   DefineRecovery(module);
   module.def("load_runtime", &LoadRuntime);
+  module.def("runtime_gpu", &RuntimeGpu);
   module.def("define_operators", &ops::Define);
   module.def("close_all", [] {
     AbortHooks::DisableAll();

@@ -7,13 +7,12 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "plugin/torch/cuda_driver.h"
+
 namespace hcclx::pytorch {
 namespace {
 
 int32_t device = 0;
-// The driver's cuCtxGetCurrent and cuCtxSetCurrent, if the runtime is on GPUs.
-int (*get_cuda_context)(void**) = nullptr;
-int (*set_cuda_context)(void*) = nullptr;
 
 [[noreturn]] void Raise(int code, bool out_of_memory) {
   const char* text = api.aclGetRecentErrMsg();
@@ -63,20 +62,38 @@ void LoadRuntime(const std::string& path, uint32_t local_rank) {
   const char* kind = std::getenv("HCCLX_DEVICE");
   if (kind == nullptr || strcasestr(kind, "cuda") == nullptr) return;
   void* driver = OrFail(dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL));
-  get_cuda_context = reinterpret_cast<int (*)(void**)>(OrFail(dlsym(driver, "cuCtxGetCurrent")));
-  set_cuda_context = reinterpret_cast<int (*)(void*)>(OrFail(dlsym(driver, "cuCtxSetCurrent")));
+#define HCCLX_FIND(name) \
+  cuda_driver.name = reinterpret_cast<decltype(cuda_driver.name)>(OrFail(dlsym(driver, #name)))
+  HCCLX_FIND(cuCtxGetCurrent);
+  HCCLX_FIND(cuCtxSetCurrent);
+  HCCLX_FIND(cuCtxGetDevice);
+  HCCLX_FIND(cuDevicePrimaryCtxRetain);
+  HCCLX_FIND(cuCtxGetStreamPriorityRange);
+  HCCLX_FIND(cuStreamCreateWithPriority);
+  HCCLX_FIND(cuThreadExchangeStreamCaptureMode);
+#undef HCCLX_FIND
 }
 
-bool UsesGpu() { return set_cuda_context != nullptr; }
+bool UsesGpu() { return cuda_driver.cuCtxSetCurrent != nullptr; }
+
+int RuntimeGpu() {
+  static const int gpu = [] {
+    int found = -1;
+    if (!UsesGpu()) return found;
+    const ScopedRestoreContext restore;
+    CheckAcl(api.aclrtSetDevice(device));
+    cuda_driver.cuCtxGetDevice(&found);
+    return found;
+  }();
+  return gpu;
+}
 
 void BindThread() {
   int32_t current = -1;
   if (api.aclrtGetDevice(&current) == ACL_SUCCESS && current == device) return;
   api.aclGetRecentErrMsg();  // An unbound thread is no error: forget the text.
-  void* own_context = nullptr;
-  if (UsesGpu()) get_cuda_context(&own_context);
+  const ScopedRestoreContext restore;
   CheckAcl(api.aclrtSetDevice(device));
-  if (UsesGpu()) set_cuda_context(own_context);
 }
 
 void Fail(const std::string& message) { C10_THROW_ERROR(DistBackendError, "hcclx: " + message); }

@@ -67,6 +67,8 @@ void LoadRuntime(const std::string& path, uint32_t local_rank);
 
 // Whether HCCLX_DEVICE was cuda when the runtime was loaded.
 bool UsesGpu();
+// CUDA's index of this process's device, or -1 for a host device.
+int RuntimeGpu();
 
 // Gives the calling thread this process's device, which streams and allocations need. Its current
 // CUDA device stays as it is.

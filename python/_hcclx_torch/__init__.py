@@ -20,6 +20,7 @@ _OWNERS_OF_HCCL = ("torch_npu", "habana_frameworks")
 
 # For the next process group to take over, instead of meeting its peers in the store.
 grown_groups: list[object] = []
+_extension: ModuleType | None = None
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,37 @@ class Options:
     """If false, a collective ends before its call returns, even with async_op=True."""
 
 
-@functools.cache
-def extension() -> ModuleType:
-    import torch
-    from _hcclx_build import pytorch
+def extension(device_id: Any = None, rank: int = 0) -> ModuleType:
+    """The first call loads it, and chooses this process's device."""
+    global _extension
+    if _extension is None:
+        from _hcclx_build import pytorch
 
-    module = pytorch.load(ROOT, "backend")
-    # Of the launchers, only torchrun sets LOCAL_RANK. Under others, scripts select their GPU.
-    selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-    local_rank = int(os.environ.get("LOCAL_RANK") or selected)
-    module.load_runtime(os.fsencode(ROOT / "lib64" / "libhcomm.so"), max(local_rank, 0))
-    _keep_float8_types_in_broadcast()
-    _define_operators(module)
-    return module
+        module = pytorch.load(ROOT, "backend")
+        library = os.fsencode(ROOT / "lib64" / "libhcomm.so")
+        module.load_runtime(library, _choose_device(device_id, rank))
+        _keep_float8_types_in_broadcast()
+        _define_operators(module)
+        _extension = module
+    return _extension
+
+
+def _choose_device(device_id: Any, rank: int) -> int:
+    import torch
+    import torch.distributed as dist
+
+    if device_id is not None and device_id.type == "cuda":
+        return int(device_id.index)
+    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    # GPU 0 is also the current one of a script that has yet to select its own.
+    if started and (selected := torch.cuda.current_device()):
+        return selected
+    if local_rank := os.environ.get("LOCAL_RANK"):
+        return max(int(local_rank), 0)
+    if started or "cuda" not in os.environ.get("HCCLX_DEVICE", "").lower():
+        return 0
+    # Only torchrun sets LOCAL_RANK. PyTorch's device mesh makes the same guess.
+    return (dist.get_rank() if dist.is_initialized() else rank) % max(torch.cuda.device_count(), 1)
 
 
 def _define_operators(module: ModuleType) -> None:
@@ -85,7 +104,9 @@ def _keep_float8_types_in_broadcast() -> None:
 def _create(name: str, group: Any, options: object) -> Any:
     # Scripts written for other backends pass those backends' options, which mean nothing here.
     overlap = options.overlap if isinstance(options, Options) else True
-    return extension().create(
+    # PyTorch tells a backend its device_id only after making it.
+    device_id = sys._getframe(1).f_locals.get("device_id")
+    return extension(device_id, group.group_rank).create(
         name,
         group.group_id,
         group.store,
@@ -98,8 +119,8 @@ def _create(name: str, group: Any, options: object) -> Any:
 
 
 def _close() -> None:
-    if extension.cache_info().currsize:
-        extension().close_all()
+    if _extension is not None:
+        _extension.close_all()
 
 
 def _hccl_is_taken(known: list[str]) -> bool:

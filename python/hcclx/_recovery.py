@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from _hcclx_torch import Options, extension, grown_groups
 
 if TYPE_CHECKING:
+    from torch import device
     from torch._C._distributed_c10d import Store
     from torch.distributed import ProcessGroup
 
@@ -38,6 +39,7 @@ class _Invitation:
     size: int
     backend: str
     overlap: bool
+    binds_gpu: bool  # PyTorch makes subgroups in another way then, so all ranks must agree.
     group_timeout: float
     timeout: float
 
@@ -47,10 +49,9 @@ def _invitation_key(ticket: int) -> str:
 
 
 def _backend_of(group: ProcessGroup) -> Any:
-    import torch
-
-    backend = group._get_backend(torch.device("cpu"))
-    return getattr(backend, "wrapped_pg", backend)
+    """This package's, or else one that the extension refuses by name."""
+    backends = [group._get_backend(kind) for kind in group._device_types]
+    return max((getattr(one, "wrapped_pg", one) for one in backends), key=extension().is_hcclx)
 
 
 def _leave_out(lost: list[int], group: ProcessGroup) -> ProcessGroup:
@@ -64,15 +65,14 @@ def _leave_out(lost: list[int], group: ProcessGroup) -> ProcessGroup:
             f"hcclx: ranks {lost} are lost, and PyTorch {torch.__version__} cannot shrink a group: "
             "restart the job, or upgrade to PyTorch 2.10"
         )
-    backend = group._get_backend(torch.device("cpu"))
-    shared = [device for device in group._device_types if group._get_backend(device) is backend]
+    kinds = group._device_types
     shrunk = c10d.shrink_group(lost, group, c10d.SHRINK_ABORT)
     # PyTorch registers the new backend for one kind of device only.
     [registered] = shrunk._device_types
-    for device in shared:
-        if device != registered:
+    for kind in kinds:
+        if kind != registered:
             shrunk._register_backend(
-                device, c10d.ProcessGroup.BackendType.CUSTOM, shrunk._get_backend(registered)
+                kind, c10d.ProcessGroup.BackendType.CUSTOM, shrunk._get_backend(registered)
             )
     return shrunk
 
@@ -91,7 +91,9 @@ def shrink(
     return _leave_out(extension().shrink(_backend_of(group), timeout), group)
 
 
-def _make_default_group(grown: object, invitation: _Invitation, store: Store) -> None:
+def _make_default_group(
+    grown: object, invitation: _Invitation, store: Store, device_id: device | None
+) -> None:
     import torch.distributed as dist
     from torch._C._distributed_c10d import PrefixStore
 
@@ -105,6 +107,7 @@ def _make_default_group(grown: object, invitation: _Invitation, store: Store) ->
             rank=invitation.rank,
             store=PrefixStore(f"hcclx/grow/{job}", store),
             pg_options=None if invitation.overlap else Options(overlap=False),
+            device_id=device_id,
         )
     finally:
         grown_groups.clear()
@@ -135,17 +138,19 @@ def grow(store: Store, timeout: timedelta = timedelta(seconds=30)) -> bool:
     group_timeout, overlap = extension().settings_of(backend)
     tickets = _waiting_tickets(store) if group.rank() == 0 else []
     count = torch.tensor([len(tickets)], device="cpu")
-    dist.broadcast(count, 0)
+    backend.broadcast(count, 0).wait()  # The group itself may take only CUDA tensors.
     if not count:
         return False
     root_info = bytearray(extension().new_root_info() if tickets else extension().root_info_bytes)
-    dist.broadcast(torch.frombuffer(root_info, dtype=torch.uint8), 0)
+    backend.broadcast(torch.frombuffer(root_info, dtype=torch.uint8), 0).wait()
+    device_id = group.bound_device_id
     own = _Invitation(
         root_info=root_info.hex(),
         rank=group.rank(),
         size=group.size() + int(count),
         backend=dist.get_backend(),
         overlap=overlap,
+        binds_gpu=device_id is not None and extension().runtime_gpu() >= 0,
         group_timeout=group_timeout.total_seconds(),
         timeout=timeout.total_seconds(),
     )
@@ -157,7 +162,7 @@ def grow(store: Store, timeout: timedelta = timedelta(seconds=30)) -> bool:
         _leave_out(result, group)
     else:
         dist.destroy_process_group()
-        _make_default_group(result, own, store)
+        _make_default_group(result, own, store, device_id)
     return True
 
 
@@ -179,6 +184,7 @@ def join(store: Store, timeout: timedelta = timedelta(minutes=10)) -> None:
     The default group then has that job's backend, timeout and options. This tries again if an
     attempt fails, and raises DistBackendError if the job has not taken it within `timeout`.
     """
+    import torch
     import torch.distributed as dist
 
     if dist.is_initialized():
@@ -198,7 +204,8 @@ def join(store: Store, timeout: timedelta = timedelta(minutes=10)) -> None:
         except dist.DistBackendError as error:
             cause = f"the last attempt failed: {error}"
         else:
-            return _make_default_group(grown, invitation, store)
+            gpu = torch.device("cuda", runtime.runtime_gpu()) if invitation.binds_gpu else None
+            return _make_default_group(grown, invitation, store, gpu)
     raise dist.DistBackendError(
         f"hcclx: the job did not take this process within {timeout.total_seconds():g} s; {cause}"
     )

@@ -93,11 +93,11 @@ def test_a_stale_key_does_not_hide_an_absent_rank(processes, tmp_path):
             join(0)
 
 
-def test_the_device_is_that_of_local_rank_or_else_the_selected_gpu(processes):
+def test_the_device_is_the_selected_gpu_or_else_that_of_local_rank(processes):
     @processes(2)
     def _(rank):
-        torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 3
-        os.environ["LOCAL_RANK"] = ["", "1"][rank]
+        torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: [3, 0][rank]
+        os.environ["LOCAL_RANK"] = "1"
         hcclx.empty(1)
         runtime = ctypes.CDLL(str(Path(hcclx.__file__).parent / "lib64" / "libhcomm.so"))
         device = ctypes.c_int32(-1)

@@ -96,6 +96,11 @@ cudaError_t cudaFree(void* memory) {
   return memory == nullptr ? cudaSuccess : ErrorOf(cuMemFree(std::bit_cast<CUdeviceptr>(memory)));
 }
 
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned flags) {
+  BindGpu();
+  return ErrorOf(cuMemHostAlloc(memory, bytes, flags));
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   return ErrorOf(cuMemcpyAsync(std::bit_cast<CUdeviceptr>(to), std::bit_cast<CUdeviceptr>(from),
@@ -122,6 +127,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStat
   return cudaSuccess;
 }
 
+#if CUDA_VERSION >= 13000  // Its parameters changed.
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* /*id*/, cudaGraph_t* /*graph*/,
+                                     const cudaGraphNode_t** /*nodes*/,
+                                     const cudaGraphEdgeData** /*edges*/, size_t* /*count*/) {
+  return cudaStreamIsCapturing(stream, status);
+}
+#endif
+
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
   BindGpu();
   *event = new CUevent_st;
@@ -137,6 +151,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   *event = {OrDefault(stream), std::make_shared<std::atomic<bool>>(false)};
   event->stream->Add([done = event->done] { return *done = true; });
   return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned /*flags*/) {
+  return cudaEventRecord(event, stream);
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
