@@ -9,12 +9,11 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
-from torch_harness import Action, medians, time_rounds
+from torch_harness import Case, medians, new_group, time_rounds
 
 SIZES = {"1 KiB": 2**10, "1 MiB": 2**20, "16 MiB": 2**24, "256 MiB": 2**28}
 # Threads: microseconds, and for the largest size a multiple of the floor. Processes: over Gloo.
@@ -32,38 +31,35 @@ def time_c_interface(hcclx: Path, size: int, *flags: str) -> float:
     return float(report["rows"][0]["time_us"])
 
 
-def torch_case(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple[Action, Action]:
-    base = torch.arange(size // 4, device=device).remainder(61).float()
-    tensor = base + group.rank()
+def torch_case(size: int, group: dist.ProcessGroup) -> Case:
+    """It takes only copies of PyTorch, which also run on the simulated driver."""
+    base = torch.arange(size // 4).remainder(61).float()
+    own = (base + group.rank()).cuda()
+    tensor = own.clone()
 
     def reduce() -> None:
         dist.all_reduce(tensor, group=group)
-        finish(device)
+        torch.cuda.synchronize()
 
     def rewrite() -> None:
-        torch.add(base, group.rank(), out=tensor)
-        finish(device)
+        tensor.copy_(own)
+        torch.cuda.synchronize()
 
     reduce()
-    if not torch.equal(tensor, 2 * base + 1):
+    if not torch.equal(tensor.cpu(), 2 * base + 1):
         raise RuntimeError(f"{dist.get_backend(group)} gave a wrong sum")
     return reduce, rewrite
 
 
-def finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-
-
-def time_floor(size: int, device: torch.device) -> float:
+def time_floor(size: int) -> float:
     """Copies run back to back, so the time to launch them does not count."""
-    source, target = (torch.ones(size, dtype=torch.uint8, device=device) for _ in range(2))
+    source, target = (torch.ones(size, dtype=torch.uint8).cuda() for _ in range(2))
     copies = 50
 
     def copy() -> None:
         for _ in range(copies if dist.get_rank() == 0 else 0):
             target.copy_(source)
-        finish(device)
+        torch.cuda.synchronize()
 
     times = time_rounds({"floor": (copy, dist.barrier)}, rounds=3, seconds=0)
     return RANKS * medians(times)["floor"] / copies
@@ -71,15 +67,15 @@ def time_floor(size: int, device: torch.device) -> float:
 
 def rank_main(rank: int, folder: Path, options: argparse.Namespace) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    groups: dict[str, Any] = {name: dist.new_group(backend=name) for name in ("gloo", "hcclx")}
+    groups = {name: new_group(name) for name in ("gloo", "hcclx")}
     results = {}
     for label, size in options.sizes.items():
-        cases = {name: torch_case(size, group, options.device) for name, group in groups.items()}
+        cases = {name: torch_case(size, group) for name, group in groups.items()}
         times = time_rounds(cases, options.rounds, options.seconds)
-        results[label] = medians(times) | {"floor": time_floor(size, options.device)}
-    card = torch.cuda.get_device_name() if options.device.type == "cuda" else "CPU (a dry run)"
+        results[label] = medians(times) | {"floor": time_floor(size)}
     if rank == 0:
-        (folder / "results").write_text(json.dumps({"card": card, "microseconds": results}))
+        report = {"card": torch.cuda.get_device_name(), "microseconds": results}
+        (folder / "results").write_text(json.dumps(report))
     dist.destroy_process_group()
 
 
@@ -104,13 +100,12 @@ def table(card: str, results: dict[str, dict[str, float]]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hcclx", type=Path, default=Path("build/bin/hcclx"))
-    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu: a dry run")
-    parser.add_argument("--max-bytes", type=int, default=max(SIZES.values()))
+    parser.add_argument("--dry-run", action="store_true", help="up to 1 MiB, and no miss fails")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.1, help="for each case in each round")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
-    options.sizes = {label: size for label, size in SIZES.items() if size <= options.max_bytes}
+    options.sizes = {k: size for k, size in SIZES.items() if size <= 2**20 or not options.dry_run}
     first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.update(GLOO_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
     os.environ.update(HCCLX_DEVICE="cuda", CUDA_VISIBLE_DEVICES=first_card)
@@ -124,7 +119,7 @@ def main() -> int:
     print(text)
     if options.json:
         options.json.write_text(json.dumps({"version": 1} | report, indent=1) + "\n")
-    return int("MISSED" in text)
+    return int("MISSED" in text and not options.dry_run)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ _FOREIGN += ("PBS_", "LSB_", "JOB_ID")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="never skip a test of the GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
@@ -81,17 +80,6 @@ def simulated_cuda(build_dir):
         pytest.skip("this build has no CUDA device: put nvcc on PATH")
     path = [str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     return {"HCCLX_DEVICE": "cuda", "LD_LIBRARY_PATH": ":".join(path)}
-
-
-@pytest.fixture(scope="session")
-def gpu(request):
-    """The variables that put a program on this machine's GPUs."""
-    if not request.config.getoption("require_gpu"):
-        request.getfixturevalue("simulated_cuda")  # Skips a build that has no CUDA device.
-        listing = subprocess.run("nvidia-smi -L", shell=True, capture_output=True).stdout
-        if b"GPU 0" not in listing:
-            pytest.skip("needs an NVIDIA GPU, and nvidia-smi lists none")
-    return {"HCCLX_DEVICE": "cuda"}
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
-# Run by cpack before it packs the .tar.gz. Copies into deps/ the libraries that not every system has.
+# Copies into ${root}/deps the libraries that ${files} need and not every system has. Run by cpack
+# before it packs the .tar.gz, and by tools/gpu-pack.
 find_program(patchelf patchelf REQUIRED)
-set(root ${CPACK_TEMPORARY_DIRECTORY}/${CPACK_PACKAGING_INSTALL_PREFIX})
-set(files ${root}/bin/hcclx ${root}/lib64/libhcomm.so)
+if(CPACK_TEMPORARY_DIRECTORY)
+  set(root ${CPACK_TEMPORARY_DIRECTORY}/${CPACK_PACKAGING_INSTALL_PREFIX})
+  set(files ${root}/bin/hcclx ${root}/lib64/libhcomm.so)
+endif()
 file(GET_RUNTIME_DEPENDENCIES LIBRARIES ${files} RESOLVED_DEPENDENCIES_VAR libraries
-  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|dl|gcc_s|hcomm|m|pthread|rt|stdc\\+\\+)\\.so")
+  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|compare_harness|dl|gcc_s|hcomm|m|pthread|rt|stdc\\+\\+)\\.so")
 
 file(MAKE_DIRECTORY ${root}/deps)
 foreach(library IN LISTS libraries)

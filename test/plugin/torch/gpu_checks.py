@@ -1,6 +1,10 @@
-"""Under torchrun with two ranks and HCCLX_DEVICE=cuda: checks tensors on the device in argv[1]."""
+"""Under torchrun and HCCLX_DEVICE=cuda: gpu_checks.py cuda|cpu CHECK...
+
+The check of the mesh takes four ranks, and the others two.
+"""
 
 import contextlib
+import os
 import sys
 
 import hcclx
@@ -43,7 +47,7 @@ def check_collectives(rank):
     dist.barrier()
 
 
-def check_order_and_lifetime(rank):
+def check_order(rank):
     """Inputs are late on a side stream, and nothing but the operation keeps them alive."""
     on_gpu = DEVICE.type == "cuda"
     with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
@@ -64,17 +68,60 @@ def check_order_and_lifetime(rank):
             assert torch.equal(output, torch.cat([values(turn), values(turn + 1)])), turn
 
 
-def check_training(rank):
+def check_capture(rank):
+    """A message arrives, and the backend's threads copy it, while rank 1 captures a graph."""
+    if DEVICE.type != "cuda":
+        return print("only a GPU captures graphs")
+    store = dist.distributed_c10d._get_default_store()
+    message, doubled = values(rank, count=2 * COUNT)[::2], values(rank)
+    if rank == 0:
+        store.wait(["capturing"])
+        dist.send(message, 1)
+        return store.set("sent", "")
+    work, graph = dist.irecv(message, 0), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled *= 2
+        store.set("capturing", "")
+        store.wait(["sent"])
+    graph.replay()
+    work.wait()
+    assert torch.equal(message, values(0, count=2 * COUNT)[::2])
+    assert torch.equal(doubled, 2 * values(rank))
+
+
+def check_losses(model, rank, tolerance):
+    """The reference is one process that trains on the whole batch, on the CPU."""
+    losses = train.train(model, rank, dist.get_world_size())
+    dist.all_reduce(losses, dist.ReduceOp.AVG)
+    torch.testing.assert_close(losses, train.train(train.make_model()), rtol=tolerance, atol=0)
+
+
+def check_ddp(rank):
     model = train.replicated(train.make_model().to(DEVICE))
     model.register_comm_hook(None, fp16_compress_hook)
-    losses = train.train(model, rank, 2)
-    dist.all_reduce(losses, dist.ReduceOp.AVG)
-    torch.testing.assert_close(losses, train.train(train.make_model()), rtol=0.02, atol=0)
+    check_losses(model, rank, 0.02)
+
+
+def check_fsdp2(rank):
+    check_losses(train.sharded(train.make_model().to(DEVICE)), rank, 0.002)
+
+
+def check_mesh(rank):
+    mesh = dist.init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("replicate", "shard"))
+    for dimension, peer in enumerate((rank ^ 2, rank ^ 1)):
+        tensor = values(rank)
+        dist.all_reduce(tensor, group=mesh.get_group(dimension))
+        assert torch.equal(tensor, values(rank) + values(peer))
+    check_losses(train.sharded(train.make_model().to(DEVICE), mesh), rank, 0.002)
 
 
 if __name__ == "__main__":
-    dist.init_process_group("hccl")
-    for check in (check_collectives, check_order_and_lifetime, check_training):
-        check(dist.get_rank())
+    gpu = None
+    if DEVICE.type == "cuda":
+        gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(gpu)
+    dist.init_process_group("hccl", device_id=gpu)
+    for name in sys.argv[2:]:
+        globals()[f"check_{name}"](dist.get_rank())
+        print(f"{name} passed")
     dist.destroy_process_group()
-    print("all passed")

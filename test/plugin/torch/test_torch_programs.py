@@ -1,10 +1,10 @@
 """Whole programs, in interpreters of their own."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import train
 
@@ -43,18 +43,19 @@ def test_training_on_two_nodes(spawn, network, python_env):
     check_losses(outputs[0])
 
 
-def run_gpu_checks(spawn, env, device):
-    command = [*TWO_RANKS, HERE / "gpu_checks.py", device]
-    assert output_of(spawn(command, env)).count("all passed") == 2
-
-
-def test_cuda_tensors_with_two_ranks_on_one_gpu(spawn, python_env, gpu):
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    run_gpu_checks(spawn, python_env | gpu | {"CUDA_VISIBLE_DEVICES": first}, "cuda")
-
-
 def test_cpu_tensors_when_the_runtime_uses_a_gpu(spawn, python_env, simulated_cuda):
-    run_gpu_checks(spawn, python_env | simulated_cuda, "cpu")
+    command = [*TWO_RANKS, HERE / "gpu_checks.py", "cpu", "collectives", "order", "ddp"]
+    assert output_of(spawn(command, python_env | simulated_cuda)).count("ddp passed") == 2
+
+
+def test_cuda_tensors_on_simulated_gpus(spawn, build_dir, simulated_cuda):
+    driver = build_dir / "simulated-cuda" / "libcuda.so.1"
+    if b"cudaStreamGetCaptureInfo" not in driver.read_bytes() or (torch.version.cuda or "") < "13":
+        pytest.skip("needs both PyTorch and this build to be for CUDA 13")
+    command = [sys.executable, "-m", "pytest", "-q", HERE / "simulated_gpus.py"]
+    process = spawn(command, {"LD_PRELOAD": driver})
+    output, errors = process.communicate(timeout=900)
+    assert process.returncode == 0, output + errors
 
 
 def test_an_old_pytorch_and_another_owner_of_hccl(spawn, python_env, tmp_path):

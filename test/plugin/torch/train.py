@@ -31,10 +31,11 @@ def train(model, rank=0, size=1):
     return torch.tensor(losses)
 
 
-def sharded(model):
+def sharded(model, mesh=None):
     from torch.distributed.fsdp import fully_shard
 
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    if mesh is None:
+        mesh = dist.init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
     for block in model[1:-1]:
         fully_shard(block, mesh=mesh)
     return fully_shard(model, mesh=mesh)
