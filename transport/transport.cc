@@ -1,7 +1,5 @@
 #include "transport/transport.h"
 
-#include "absl/strings/match.h"
-
 namespace hcclx::transport {
 
 std::span<const Transport> Transports() {
@@ -9,18 +7,17 @@ std::span<const Transport> Transports() {
     return self.host_id == peer.host_id && self.server == peer.server;
   };
   constexpr auto kAnywhere = [](const Endpoint&, const Endpoint&) { return true; };
-  static constexpr Transport kAll[] = {{"dma", false, kSameServer, ConnectDma},
-                                       {"tcp", true, kAnywhere, ConnectTcp},
-                                       {"ucx", true, kAnywhere, ConnectUcx, PrepareUcx}};
+  static constexpr Transport kAll[] = {{kDmaTraits, kSameServer, ConnectDma},
+                                       {kTcpTraits, kAnywhere, ConnectTcp},
+                                       {kUcxTraits, kAnywhere, ConnectUcx, PrepareUcx}};
+  static_assert(std::size(kAll) == kAllTraits.size());
   return kAll;
 }
 
 const Transport* ChooseTransport(absl::string_view wanted, const Endpoint& self,
                                  const Endpoint& peer) {
   for (const Transport& transport : Transports()) {
-    if ((wanted == "auto" || absl::StrContains(wanted, transport.name)) &&
-        transport.reaches(self, peer))
-      return &transport;
+    if (transport.AllowedBy(wanted) && transport.reaches(self, peer)) return &transport;
   }
   return nullptr;
 }

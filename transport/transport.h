@@ -5,12 +5,11 @@
 
 #include "transport/link.h"
 #include "transport/link_connector.h"
+#include "transport/traits.h"
 
 namespace hcclx::transport {
 
-struct Transport {
-  const char* name;
-  bool uses_network;
+struct Transport : Traits {
   bool (*reaches)(const Endpoint& self, const Endpoint& peer);
   // Touches nothing until the link is opened. The connector and endpoints must outlive the link.
   std::unique_ptr<Link> (*connect)(LinkConnector& connector, const LinkSpec& spec);
@@ -31,7 +30,7 @@ std::unique_ptr<Link> ConnectUcx(LinkConnector& connector, const LinkSpec& spec)
 // write directly. The link's queue and the socket drain while the GPU works on the next tile.
 std::unique_ptr<Link> StageForGpu(std::unique_ptr<Link> link, const LinkSpec& spec);
 
-// Every transport, in order of preference. UCX comes after TCP, so "auto" never takes it.
+// Every transport, in the order of kAllTraits.
 std::span<const Transport> Transports();
 
 // The first transport that reaches the peer, among those that `wanted` ("auto" or names) allows;

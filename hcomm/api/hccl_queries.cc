@@ -56,10 +56,13 @@ HcclResult HcclxProbe(HcclComm comm, uint32_t tag, int32_t* srcRank) {
 HcclResult HcclxCommGetBytesSent(HcclComm comm, const char* transport, uint64_t* bytes) {
   return Query(__func__, comm, bytes, [&](Communicator& found) -> absl::StatusOr<uint64_t> {
     HCCLX_REQUIRE(transport);
-    for (const transport::Transport& known : transport::Transports()) {
+    std::string names;
+    for (const transport::Traits& known : transport::kAllTraits) {
       if (std::strcmp(known.name, transport) == 0) return found.PayloadSentOver(transport);
+      absl::StrAppend(&names, known.name, ", ");
     }
-    return Error(HCCL_E_PARA, "transport is ", Quoted(transport), "; it must be dma, tcp or ucx");
+    if (std::strcmp(transport, "all") == 0) return found.PayloadSentOver("");
+    return Error(HCCL_E_PARA, "transport is ", Quoted(transport), "; it must be ", names, "or all");
   });
 }
 

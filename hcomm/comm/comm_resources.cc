@@ -95,10 +95,9 @@ CommResources::~CommResources() {
 
 Planner::Input CommResources::PlannerInputOf(TrafficClass traffic_class, const Settings& settings) {
   const Membership& membership = health().membership;
-  schedule::Machine machine = {.ranks_per_core = peer_table_.most_ranks_per_core};
-  // UCX has shared memory within a server.
-  if (settings.transport == "tcp") machine.inside = schedule::kNetworkModel;
-  machine.outside = schedule::NetworkModelFor(Seconds(peer_table_.round_trip));
+  const schedule::Machine machine = {transport::ModelWithinServer(settings.transport),
+                                     schedule::NetworkModelFor(Seconds(peer_table_.round_trip)),
+                                     peer_table_.most_ranks_per_core};
   const config::AlgoChoice forced =
       device_.traits.is_host ? settings.algo : MeshUnlessForced(settings.algo);
   return {.topology = topology_,
@@ -166,7 +165,8 @@ uint64_t CommResources::PayloadSentOver(absl::string_view transport) const {
   const std::lock_guard lock(mutex_);
   uint64_t bytes = 0;
   for (const auto& [key, link] : links_) {
-    if (transport == transports_[key.second]->name) bytes += link->traffic().payload_sent;
+    if (transport.empty() || transport == transports_[key.second]->name)
+      bytes += link->traffic().payload_sent;
   }
   return bytes;
 }

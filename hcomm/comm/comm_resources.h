@@ -52,7 +52,7 @@ class CommResources {
   }
   void DropUnmatchedReceives() { p2p_limits_.drop_unmatched = true; }
 
-  uint64_t PayloadSentOver(absl::string_view transport) const;
+  uint64_t PayloadSentOver(absl::string_view transport) const;  // Over all, if it is empty.
   // Grows whenever data moves.
   uint64_t Activity() const;
 

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "base/variable.h"
 #include "hcomm/config/json.h"
+#include "transport/traits.h"
 
 namespace hcclx::config {
 namespace {
@@ -21,9 +22,10 @@ using Words = std::initializer_list<absl::string_view>;
 constexpr uint32_t kLastPort = 65535;
 
 // The position in `words` of the variable's value, in any case; `unset` if it has none.
-absl::StatusOr<size_t> OneOf(const Variable& variable, Words words, size_t unset = 0) {
+template <typename List = Words>
+absl::StatusOr<size_t> OneOf(const Variable& variable, const List& words, size_t unset = 0) {
   if (!variable) return unset;
-  const auto* found = std::ranges::find_if(
+  const auto found = std::ranges::find_if(
       words, [&](absl::string_view word) { return absl::EqualsIgnoreCase(word, variable.text()); });
   if (found == words.end()) return variable.MustBe("one of ", absl::StrJoin(words, ", "));
   return found - words.begin();
@@ -127,9 +129,9 @@ absl::Status ReadCollectives(Settings& settings) {
   }
   settings.algo_text = Variable("HCCL_ALGO").text();
   HCCLX_ASSIGN_OR_RETURN(settings.algo, ParseAlgoChoice(settings.algo_text));
-  const Words transports = {"auto", "dma", "tcp", "ucx", "dma+ucx"};
-  HCCLX_ASSIGN_OR_RETURN(const size_t transport, OneOf(Variable("HCCLX_TRANSPORT"), transports));
-  settings.transport = std::string(transports.begin()[transport]);
+  const std::vector<std::string> transports = transport::Choices();
+  HCCLX_ASSIGN_OR_RETURN(const size_t chosen, OneOf(Variable("HCCLX_TRANSPORT"), transports));
+  settings.transport = transports[chosen];
   HCCLX_ASSIGN_OR_RETURN(settings.entry_log, Variable("HCCL_ENTRY_LOG_ENABLE").Switch(false));
   HCCLX_ASSIGN_OR_RETURN(const Emulated emulated, ReadChip());
   settings.emulate = emulated.chip;

@@ -5,20 +5,13 @@
 #include <cstdint>
 
 #include "hcomm/schedule/algorithms.h"
+#include "transport/traits.h"
 
 namespace hcclx::schedule {
 
-// In seconds.
-struct LinkModel {
-  double latency;      // From a send until the peer can see it.
-  double per_message;  // A rank's own time to send or to receive one.
-  double per_byte;     // Likewise. Less in shared memory, while the data fits the caches.
-  bool networked = false;
-  double per_flow_byte = 0;  // What one connection takes by itself, whatever the others do.
-};
-
-inline constexpr LinkModel kSharedMemoryModel = {0.1e-6, 0.1e-6, 0.025e-9};
-inline constexpr LinkModel kNetworkModel = {4e-6, 2e-6, 0.125e-9, true};
+using transport::kNetworkModel;
+using transport::kSharedMemoryModel;
+using transport::LinkModel;
 
 // kNetworkModel, unless a measured round trip shows that the servers are far apart.
 LinkModel NetworkModelFor(double round_trip);

@@ -60,7 +60,7 @@ HcclResult HcclxCreatePolledStream(aclrtStream* stream);
 /* The algorithm of the communicator's latest collective, as static text such as "mesh-two-shot". */
 HcclResult HcclxCommGetLastAlgorithm(HcclComm comm, const char** name);
 
-/* The payload bytes that this rank has sent over a transport: "dma", "tcp" or "ucx". */
+/* The payload bytes that this rank has sent over "dma", "tcp", "ucx" or "all". */
 HcclResult HcclxCommGetBytesSent(HcclComm comm, const char* transport, uint64_t* bytes);
 
 #ifdef __cplusplus

@@ -30,13 +30,9 @@ struct OwnLargeMessages {
 };
 
 uint64_t BytesSent(HcclComm comm) {
-  uint64_t total = 0;
-  for (const char* transport : {"dma", "tcp", "ucx"}) {
-    uint64_t bytes = 0;
-    api.HcclxCommGetBytesSent(comm, transport, &bytes);
-    total += bytes;
-  }
-  return total;
+  uint64_t bytes = 0;
+  api.HcclxCommGetBytesSent(comm, "all", &bytes);
+  return bytes;
 }
 
 }  // namespace

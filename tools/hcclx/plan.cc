@@ -264,8 +264,7 @@ absl::StatusOr<Report> Choose(const PlanOptions& options, const NamedCollective&
       .inexact = operation.reduces() && IsFloat(type),
       .ignore_cores = operation.reduces() && settings.determinism > config::Determinism::kOff};
   const schedule::Machine machine = {
-      Adjusted(settings.transport == "tcp" ? schedule::kNetworkModel : schedule::kSharedMemoryModel,
-               options.inside),
+      Adjusted(transport::ModelWithinServer(settings.transport), options.inside),
       Adjusted(schedule::NetworkModelFor(2e-6 * options.between.latency.value_or(0)),
                options.between),
       options.ranks_per_core};
