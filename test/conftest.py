@@ -83,6 +83,12 @@ def simulated_cuda(build_dir):
 
 
 @pytest.fixture
+def ucx(build_dir):
+    if "HCCLX_HAS_UCX:INTERNAL=1" not in (build_dir / "CMakeCache.txt").read_text():
+        pytest.skip("this build has no UCX: it lacks libucx-dev, or has a sanitizer")
+
+
+@pytest.fixture
 def spawn():
     """spawn(command, env={...}) is Popen with text pipes and `env` added to the environment.
 

@@ -112,6 +112,9 @@ class Link {
   void Progress() { Flush(0); }
   // True if sent bytes can queue here or in a network, so that waits must call Progress.
   virtual bool needs_polling() const = 0;
+  // True if a payload of this size is copied straight from the sender's memory to where Peek says,
+  // so that a slot would only add a copy. Such a Send succeeds whenever Reserve has.
+  bool MovesDirectly(size_t bytes) const { return bytes >= smallest_direct_; }
 
   // These two are false if the peer has revoked access.
   virtual bool BeginPeerAccess() { return true; }
@@ -153,6 +156,7 @@ class Link {
   }
 
   Traffic traffic_;
+  size_t smallest_direct_ = SIZE_MAX;
 
  private:
   absl::Status failure_;

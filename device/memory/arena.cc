@@ -326,6 +326,16 @@ std::optional<uint64_t> ArenaWritableOffsetOf(std::span<const std::byte> part,
   return own_pages ? offset : std::nullopt;
 }
 
+void ArenaUseHugePages(std::span<const std::byte> block) {
+  const std::optional<uint64_t> offset = ProcessWide<Arena>().OffsetOf(block.data(), block.size());
+  if (!offset || block.size() >= kHugePageBytes) return;
+  std::byte* const base = const_cast<std::byte*>(block.data()) - *offset;
+  for (uint64_t at = RoundDown(*offset, kHugePageBytes); at < *offset + block.size();
+       at += kHugePageBytes) {
+    madvise(base + at, kHugePageBytes, MADV_COLLAPSE);
+  }
+}
+
 absl::Status ArenaDetach(std::span<std::byte> part) { return ProcessWide<Arena>().Detach(part); }
 
 absl::StatusOr<void*> ArenaProtectedAddress(const void* data) {

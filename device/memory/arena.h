@@ -32,6 +32,10 @@ absl::StatusOr<void*> ArenaProtectedAddress(const void* data);
 
 inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 
+// Tries to put a block that is smaller than a huge page, and its neighbours, on huge pages. That
+// also backs what is free between them.
+void ArenaUseHugePages(std::span<const std::byte> block);
+
 // Memory that is backed at once, so that using it cannot fault. It is aligned to at least 128
 // bytes, or to a huge page. Fails with ACL_ERROR_RT_MEMORY_ALLOCATION.
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaAllocate(size_t bytes, bool huge_aligned = false);

@@ -8,7 +8,7 @@ bool Executor::AllocateScratch() {
     messages_.resize(plan.most_operands);
     sources_.resize(plan.most_operands);
     destinations_.resize(plan.most_operands);
-    replied_.resize(plan.most_operands);
+    deliveries_.resize(plan.most_operands);
   }
   const size_t tiles = lag_bytes_ > 0 ? plan.lag + 1 : 1;
   const size_t bytes =
@@ -120,8 +120,12 @@ bool Executor::Perform(const Action& action) {
   return Reduce(action, bytes);
 }
 
-const Message* Executor::PeekMatching(const BoundOperand& peer, size_t bytes) {
-  const Message* message = io_.Peek(*peer.link, peer.index, signature_, {});
+const Message* Executor::PeekMatching(const Action& action, const BoundOperand& peer,
+                                      size_t bytes) {
+  std::span<std::byte> into;
+  if (peer.link->MovesDirectly(bytes) && peer.may_arrive_in_output && !bound_->in_place)
+    into = {AddressOf(action.destinations[0]), bytes};
+  const Message* message = io_.Peek(*peer.link, peer.index, signature_, into);
   const bool matches = message != nullptr && io_.Compare(*peer.link, peer.index, *message,
                                                          signature_, bytes) == Kind::kNone;
   return matches ? message : nullptr;
@@ -132,7 +136,7 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   for (size_t index = sources_ready_; index < sources.size(); ++index) {
     if (sources[index].link == nullptr) {
       sources_[index] = AddressOf(sources[index]);
-    } else if ((messages_[index] = PeekMatching(sources[index], bytes))) {
+    } else if ((messages_[index] = PeekMatching(action, sources[index], bytes))) {
       sources_[index] = messages_[index]->data;
     } else {
       sources_ready_ = index;
@@ -164,13 +168,19 @@ bool Executor::Reduce(const Action& action, size_t bytes) {
   if (!done) return false;
   for (size_t index = 0; index < sources.size(); ++index) {
     const BoundOperand& source = sources[index];
-    if (source.link != nullptr)
-      source.link->Release(source.answered && messages_[index]->reply != nullptr);
+    if (source.link == nullptr) continue;
+    source.link->Release(source.answered && messages_[index]->reply != nullptr &&
+                         !SendsFromOutput(action, *source.link, bytes));
   }
   if (!action.sends) return true;
   for (size_t index = 0; index < action.destinations.size(); ++index) {
-    if (Link* link = action.destinations[index].link)
-      link->Commit(signature_, bytes, replied_[index] != 0);
+    Link* link = action.destinations[index].link;
+    if (link == nullptr) continue;
+    if (deliveries_[index] == Delivery::kFromOutput) {
+      link->Send(signature_, {AddressOf(action.destinations[0]), bytes}, {.data = true});
+    } else {
+      link->Commit(signature_, bytes, deliveries_[index] == Delivery::kReply);
+    }
   }
   return true;
 }
@@ -182,12 +192,18 @@ bool Executor::ReserveDestinations(const Action& action, size_t bytes) {
       destinations_[index] = AddressOf(destination);
       continue;
     }
+    if (SendsFromOutput(action, *destination.link, bytes)) {
+      if (destination.link->Reserve(0) == nullptr) return BlockOn(Kind::kSending, destination);
+      deliveries_[index] = Delivery::kFromOutput;
+      destinations_[index] = nullptr;
+      continue;
+    }
     std::byte* reply = destination.reply_source == Plan::kNoReply
                            ? nullptr
                            : messages_[destination.reply_source]->reply;
     std::byte* slot = destination.link->Reserve(reply == nullptr ? bytes : 0);
     if (slot == nullptr) return BlockOn(Kind::kSending, destination);
-    replied_[index] = reply != nullptr;
+    deliveries_[index] = reply == nullptr ? Delivery::kSlot : Delivery::kReply;
     destinations_[index] = reply == nullptr ? slot : reply;
   }
   return true;
@@ -195,14 +211,17 @@ bool Executor::ReserveDestinations(const Action& action, size_t bytes) {
 
 bool Executor::RunKernel(const Action& action, size_t bytes) {
   if (bytes == 0) return true;
-  const std::span destinations(destinations_.data(), action.destinations.size());
-  StorePolicy stores = StorePolicyOf(action);
+  std::span destinations(destinations_.data(), action.destinations.size());
+  const size_t from_output = std::ranges::remove(destinations, nullptr).size();
+  destinations = destinations.first(destinations.size() - from_output);
+  // A peer is about to read the output.
+  StorePolicy stores = from_output > 0 ? StorePolicy::kCached : StorePolicyOf(action);
   // A slot is about to be read, so it must stay in the cache. Streaming is for final results.
   size_t slots = 0;
   for (size_t index = 0; stores != StorePolicy::kCached && index < destinations.size(); ++index) {
     const BoundOperand& destination = action.destinations[index];
-    if (destination.link != nullptr &&
-        (replied_[index] == 0 || !messages_[destination.reply_source]->zero_copy)) {
+    if (destination.link != nullptr && (deliveries_[index] == Delivery::kSlot ||
+                                        !messages_[destination.reply_source]->zero_copy)) {
       std::swap(destinations[slots++], destinations[index]);
     }
   }

@@ -43,6 +43,8 @@ class Executor {
   using BoundOperand = Plan::BoundOperand;
   using Action = Plan::Action;
   using Kind = WaitReason::Kind;
+  // How a sum gets to a peer.
+  enum class Delivery : uint8_t { kSlot, kReply, kFromOutput };
 
   bool AllocateScratch();
   bool OpenLinks();
@@ -50,7 +52,11 @@ class Executor {
   bool Reduce(const Action& action, size_t bytes);
   bool RunKernel(const Action& action, size_t bytes);
   bool ReserveDestinations(const Action& action, size_t bytes);
-  const Message* PeekMatching(const BoundOperand& peer, size_t bytes);
+  const Message* PeekMatching(const Action& action, const BoundOperand& peer, size_t bytes);
+  bool SendsFromOutput(const Action& action, const Link& link, size_t bytes) const {
+    return link.MovesDirectly(bytes) && action.destinations[0].space == Space::kOutput &&
+           (bound_->plan->zero_copy_in_place || !bound_->in_place);
+  }
   bool FlushLinks();
   std::byte* AddressOf(const BoundOperand& operand);
   StorePolicy StorePolicyOf(const Action& action) const {
@@ -75,7 +81,7 @@ class Executor {
   std::vector<const Message*> messages_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> destinations_;
-  std::vector<uint8_t> replied_;
+  std::vector<Delivery> deliveries_;
   device::DeviceBuffer scratch_;
 };
 

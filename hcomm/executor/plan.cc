@@ -74,6 +74,12 @@ Plan::Plan(const schedule::Schedule& schedule,
         actions[index].sources[destination.reply_source].answered = true;
       }
     }
+    std::vector<BoundOperand>& sources = actions[index].sources;
+    if (const auto term = std::ranges::find(sources, Space::kPeer, &BoundOperand::space);
+        term != sources.end() && first.space == Space::kOutput) {
+      term->may_arrive_in_output =
+          std::ranges::count(sources, Space::kOutput, &BoundOperand::space) == 0;
+    }
     for (const schedule::Operand source : step.sources) {
       receives = receives || source.space == Space::kPeer;
       if (source.space == Space::kOutput) output_read_later[source.index] = true;

@@ -23,6 +23,7 @@ struct Plan {
     uint32_t reply_source = kNoReply;
     bool answered = false;  // Set on that source.
     bool per_tile = false;  // Scratch that outlasts a pass, so each tile in flight has its own.
+    bool may_arrive_in_output = false;  // One term of a sum that does not read the output.
   };
 
   enum class Kind : uint8_t { kSend, kReceive, kCopy, kReduce };

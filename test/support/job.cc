@@ -125,7 +125,7 @@ std::string RecentError() {
 
 std::string TransportsUsed(HcclComm comm) {
   std::string used;
-  for (const char* transport : {"dma", "tcp"}) {
+  for (const char* transport : {"dma", "tcp", "ucx"}) {
     uint64_t bytes = 0;
     EXPECT_OK(HcclxCommGetBytesSent(comm, transport, &bytes));
     if (bytes > 0) used.append(used.empty() ? "" : "+").append(transport);

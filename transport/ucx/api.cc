@@ -1,10 +1,13 @@
 #include "transport/ucx/api.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <mutex>
+#include <utility>
+#include <vector>
 
 #include "base/lifetime.h"
 
@@ -19,12 +22,30 @@ absl::Status Unusable(absl::string_view cause) {
                "HCCLX_TRANSPORT");
 }
 
+// As it loads, UCX rewrites libc's mmap and munmap, which crashes a thread that is inside them.
+// Only a variable stops that, and setenv would race with other threads' getenv. So UCX loads under
+// a copy of the environment, which stays allocated for those threads.
+void* OpenKeepingLibc() {
+  static char no_patches[] = "UCX_MEM_EVENTS=n";
+  struct Environment {
+    std::vector<char*> entries;
+  };
+  std::vector<char*>& entries = ProcessWide<Environment>().entries;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry)
+    entries.push_back(*entry);
+  entries.insert(entries.end(), {no_patches, nullptr});
+  char** const original = std::exchange(environ, entries.data());
+  void* library = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
+  environ = original;
+  return library;
+}
+
 // As it loads, UCX takes these signals for its own debugging. SIGHUP would no longer end a rank.
 void* OpenKeepingSignals() {
   constexpr std::array kTaken = {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
   std::array<struct sigaction, kTaken.size()> actions{};
   for (size_t at = 0; at < kTaken.size(); ++at) sigaction(kTaken[at], nullptr, &actions[at]);
-  void* library = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
+  void* library = OpenKeepingLibc();
   for (size_t at = 0; at < kTaken.size(); ++at) sigaction(kTaken[at], &actions[at], nullptr);
   return library;
 }

@@ -1,5 +1,7 @@
 #include "transport/ucx/channel.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -7,8 +9,6 @@
 namespace hcclx::transport::ucx {
 namespace {
 
-// From here one read by the receiver beats two copies.
-constexpr size_t kSmallestRendezvous = 16 << 10;
 // A send of up to this size that is not zero-copy waits for no answer.
 constexpr size_t kLargestBufferedSend = 64 << 10;
 constexpr size_t kSmallestSlot = 256;
@@ -45,10 +45,16 @@ bool Channel::Check(const absl::Status& status) {
   return error_.ok();
 }
 
+void Channel::Fail(ucs_status_t status, const char* action) {
+  const bool by_kernel = route_.reads && !route_.needs_registration;
+  Check(ToStatus(status, action,
+                 by_kernel ? "if the system forbids process_vm_readv, set UCX_TLS=^cma" : ""));
+}
+
 bool Channel::Track(ucs_status_ptr_t request, const char* action) {
   if (request == nullptr) return false;
   if (UCS_PTR_IS_ERR(request)) {
-    Check(ToStatus(UCS_PTR_STATUS(request), action));
+    Fail(UCS_PTR_STATUS(request), action);
     return false;
   }
   ++requests_;
@@ -58,12 +64,13 @@ bool Channel::Track(ucs_status_ptr_t request, const char* action) {
 void Channel::Untrack(void* request, ucs_status_t status, const char* action) {
   api.ucp_request_free(request);
   --requests_;
-  if (status != UCS_OK) Check(ToStatus(status, action));
+  if (status != UCS_OK) Fail(status, action);
 }
 
-void Channel::Connect(ucp_ep_h endpoint, uint32_t peer_channel) {
+void Channel::Connect(ucp_ep_h endpoint, uint32_t peer_channel, bool may_read) {
   endpoint_ = endpoint;
   status_.channel = peer_channel;
+  status_.may_read = may_read;
   SendStatus(Packet::kHello);
 }
 
@@ -75,9 +82,10 @@ bool Channel::IsOpen() {
   return open_ = greeted_on_ == endpoint_;
 }
 
-void Channel::Configure(Route route, size_t slot_bytes) {
-  route_ = route;
+bool Channel::Configure(bool same_host, size_t slot_bytes) {
+  route_ = context_.RouteTo(same_host, peer_may_read_);
   slot_bytes_ = slot_bytes;
+  return route_.reads;
 }
 
 Channel::Slot* Channel::TakeSlot(size_t bytes) {
@@ -87,9 +95,11 @@ Channel::Slot* Channel::TakeSlot(size_t bytes) {
   }
   Slot& slot = *free_slots_.back();
   if (slot.bytes < bytes || !slot.memory) [[unlikely]] {
-    const size_t size = std::bit_ceil(std::max(bytes, kSmallestSlot));
+    // Before Linux 5.12 a forked child lacks registered pages, so they must hold nothing else.
+    const size_t alignment = bytes > kSmallFragment ? getpagesize() : kSlotAlignment;
+    const size_t size = std::bit_ceil(std::max({bytes, kSmallestSlot, alignment}));
     slot.registration = nullptr;
-    slot.memory.reset(static_cast<std::byte*>(std::aligned_alloc(kSlotAlignment, size)));
+    slot.memory.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, size)));
     slot.bytes = 0;
     absl::Status status = slot.memory ? absl::OkStatus() : SystemError("cannot allocate a slot");
     if (status.ok() && size > kSmallFragment)
@@ -119,18 +129,16 @@ bool Channel::MayUseDirectly(std::span<const std::byte> memory, Registration& re
   return registration || !route_.needs_registration;
 }
 
-bool Channel::Send(const Signature& signature, std::span<const std::byte> data, bool stable) {
+void Channel::Send(const Signature& signature, std::span<const std::byte> data, bool stable) {
   Outgoing& message = outgoing_[committed_ % kSlotDepth];
   if (stable && MayUseDirectly(data, message.registration)) {
     GiveBack(message.slot);
     message.data = data.data();
-  } else {
-    std::byte* slot = Reserve(data.size());
-    if (slot == nullptr) return false;
+  } else if (std::byte* slot = Reserve(data.size())) {
     std::ranges::copy(data, slot);
   }
+  // With no slot the channel has failed. It then posts nothing, so the message is never flushed.
   Enqueue(signature, data.size(), stable || data.size() > kLargestBufferedSend);
-  return true;
 }
 
 std::byte* Channel::Reserve(size_t bytes) {
@@ -150,14 +158,17 @@ void Channel::Commit(const Signature& signature, size_t bytes, bool replied) {
 }
 
 void Channel::Enqueue(const Signature& signature, size_t bytes, bool may_wait_for_peer) {
-  Outgoing& message = outgoing_[committed_++ % kSlotDepth];
+  Outgoing& message = outgoing_[committed_ % kSlotDepth];
+  message.rendezvous = route_.reads && may_wait_for_peer && bytes >= kSmallestRendezvous;
+  const bool whole = message.rendezvous || bytes <= route_.fragment_bytes;
+  message.fragments.resize(whole ? 1 : (bytes - 1) / route_.fragment_bytes + 1);
   if (message.slot != nullptr) {
     message.data = message.slot->memory.get();
     message.registration = message.slot->registration;
   }
   message.channel = this;
   message.header = {signature, status_.channel, static_cast<uint32_t>(bytes)};
-  message.rendezvous = route_.reads && may_wait_for_peer && bytes >= kSmallestRendezvous;
+  ++committed_;
   Add(traffic_.payload_sent, bytes);
   PostQueued();
 }
@@ -192,16 +203,21 @@ void Channel::Post(Outgoing& message) {
   const size_t bytes = message.header.bytes;
   const size_t most = message.rendezvous ? bytes : route_.fragment_bytes;
   size_t offset = 0;
-  do {
+  for (Header& header : message.fragments) {
+    if (!error_.ok()) {
+      ++message.unfinished;
+      return;
+    }
+    header = message.header;
+    header.fragment = fragments_sent_++;
     const size_t length = std::min(bytes - offset, most);
     ucs_status_ptr_t request =
-        api.ucp_am_send_nbx(endpoint_, static_cast<unsigned>(Packet::kData), &message.header,
-                            sizeof(Header), message.data + offset, length, &param);
+        api.ucp_am_send_nbx(endpoint_, static_cast<unsigned>(Packet::kData), &header,
+                            sizeof(header), message.data + offset, length, &param);
     Track(request, "send");
     if (request != nullptr) ++message.unfinished;
     offset += length;
-  } while (offset < bytes && error_.ok());
-  if (offset < bytes) ++message.unfinished;
+  }
 }
 
 void Channel::RetireSent() {
@@ -235,7 +251,10 @@ void Channel::SendStatus(Packet packet) {
 ucs_status_t Channel::OnPacket(Packet packet, const Header& header, void* data, size_t bytes,
                                const ucp_am_recv_param_t& param) {
   if (closed_) return UCS_OK;
-  if (packet == Packet::kHello) greeted_on_ = param.reply_ep;
+  if (packet == Packet::kHello) {
+    greeted_on_ = param.reply_ep;
+    peer_may_read_ = header.may_read != 0;
+  }
   Advance(credits_returned_, header.credits);
   Advance(peer_flushed_, header.flushed);
   if (posted_ < committed_) PostQueued();
@@ -250,7 +269,8 @@ bool Channel::IsExpected(const Incoming& incoming) const {
 }
 
 ucs_status_t Channel::OnData(const Header& header, void* data, size_t bytes, bool rendezvous) {
-  if (partial_ == nullptr && announced_ - released_ < incoming_.size()) {
+  malformed_ = malformed_ || header.fragment != fragments_received_++;
+  if (!malformed_ && partial_ == nullptr && announced_ - released_ < incoming_.size()) {
     Incoming& incoming = IncomingAt(announced_++);
     incoming = {.channel = this, .message = {header.signature, header.bytes}};
     if (rendezvous && bytes == header.bytes) {
@@ -266,11 +286,9 @@ ucs_status_t Channel::OnData(const Header& header, void* data, size_t bytes, boo
     }
     Add(traffic_.wire_received, sizeof(Header));
   }
-  if (partial_ == nullptr || partial_->data == nullptr || rendezvous ||
-      partial_->message.signature != header.signature ||
+  if (malformed_ || partial_ == nullptr || partial_->data == nullptr || rendezvous ||
       bytes > partial_->message.bytes - partial_->arrived) {
-    // No later fragment may complete the message.
-    if (partial_ != nullptr) partial_->data = nullptr;
+    malformed_ = true;
     Check(Malformed());
     return UCS_OK;
   }
@@ -390,6 +408,11 @@ void Channel::Close() {
     if (void* descriptor = std::exchange(IncomingAt(number).descriptor, nullptr))
       api.ucp_am_data_release(worker_, descriptor);
   }
+}
+
+void Channel::DropRegistrations() {
+  for (Outgoing& message : outgoing_) message.registration = nullptr;
+  for (Incoming& message : incoming_) message.registration = nullptr;
 }
 
 }  // namespace hcclx::transport::ucx

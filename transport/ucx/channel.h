@@ -6,6 +6,9 @@
 //   reused that memory, so the receiver trusts what it read only when the sender has confirmed that
 //   it saw the read complete.
 //
+// UCX promises no order among active messages. It keeps one on a single lane, and the receiver
+// checks that by numbering them.
+//
 // Either way, only this rank's own progress or its own reads write to its memory. Closing the
 // endpoint by force ends both, with no help from the peer.
 //
@@ -25,12 +28,17 @@ namespace hcclx::transport::ucx {
 // The ids of the active messages.
 enum class Packet : uint8_t { kHello, kData, kStatus };
 
+// From here one read by the receiver beats two copies.
+inline constexpr size_t kSmallestRendezvous = 16 << 10;
+
 struct Header {
   Signature signature;
-  uint32_t channel = 0;  // The receiver's.
-  uint32_t bytes = 0;    // Of the whole message.
-  uint32_t credits = 0;  // Of all the messages that the sender has released.
-  uint32_t flushed = 0;  // How many of its own it has seen complete.
+  uint32_t channel = 0;   // The receiver's.
+  uint32_t bytes = 0;     // Of the whole message.
+  uint32_t fragment = 0;  // Counts those of all messages.
+  uint32_t may_read = 0;  // Whether the kernel lets the sender read the receiver's memory.
+  uint32_t credits = 0;   // Of all the messages that the sender has released.
+  uint32_t flushed = 0;   // How many of its own it has seen complete.
 };
 
 class Channel {
@@ -40,15 +48,15 @@ class Channel {
   Channel& operator=(const Channel&) = delete;
 
   // Takes the endpoint, and greets the peer's channel.
-  void Connect(ucp_ep_h endpoint, uint32_t peer_channel);
+  void Connect(ucp_ep_h endpoint, uint32_t peer_channel, bool may_read);
   // Whether the greetings have passed both ways.
   bool IsOpen();
-  // Needed before the calls of a Link.
-  void Configure(Route route, size_t slot_bytes);
+  // Needed once it is open, before the calls of a Link. True if large messages are read.
+  bool Configure(bool same_host, size_t slot_bytes);
 
   // As those of Link, but none makes the worker progress.
   bool full() const { return committed_ - flushed_ == kSlotDepth; }
-  bool Send(const Signature& signature, std::span<const std::byte> data, bool stable);
+  void Send(const Signature& signature, std::span<const std::byte> data, bool stable);
   std::byte* Reserve(size_t bytes);
   void Commit(const Signature& signature, size_t bytes, bool replied);
   const Message* Peek();
@@ -72,6 +80,8 @@ class Channel {
   void FlushToPeer();
   // UCX's requests then end as the worker progresses.
   void Close();
+  // Of the caller's memory, even while requests use it.
+  void DropRegistrations();
   // UCX has no request that refers to this channel or to any memory of it.
   bool idle() const { return requests_ == 0; }
   // Whether a message is leaving or arriving.
@@ -80,6 +90,7 @@ class Channel {
 
   // Keeps the first error. True if there has been none. What has arrived can still be received.
   bool Check(const absl::Status& status);
+  void Fail(ucs_status_t status, const char* action);
   const absl::Status& error() const { return error_; }
   ucp_ep_h endpoint() const { return endpoint_; }
   const Link::Traffic& traffic() const { return traffic_; }
@@ -102,6 +113,7 @@ class Channel {
   struct Outgoing {
     Channel* channel = nullptr;
     Header header;
+    std::vector<Header> fragments;  // UCX may read a header until its request completes.
     const std::byte* data = nullptr;
     Slot* slot = nullptr;  // Null if `data` is the caller's.
     Registration registration;
@@ -145,6 +157,7 @@ class Channel {
   const ucp_worker_h worker_;
   ucp_ep_h endpoint_ = nullptr;
   ucp_ep_h greeted_on_ = nullptr;
+  bool peer_may_read_ = false;
   bool open_ = false;
   bool closed_ = false;
   absl::Status error_;
@@ -161,6 +174,7 @@ class Channel {
   uint64_t committed_ = 0;
   uint64_t posted_ = 0;
   uint64_t flushed_ = 0;
+  uint32_t fragments_sent_ = 0;
   uint32_t credits_spent_ = 0;
   uint32_t credits_returned_ = 0;
   std::array<Outgoing, kSlotDepth> outgoing_;
@@ -169,8 +183,10 @@ class Channel {
   std::span<std::byte> into_;
   uint64_t announced_ = 0;
   uint64_t released_ = 0;
+  uint32_t fragments_received_ = 0;
   uint32_t credits_released_ = 0;
   uint32_t peer_flushed_ = 0;
+  bool malformed_ = false;       // Nothing after such a packet is trusted.
   Incoming* partial_ = nullptr;  // An eager message that lacks fragments.
   Slot* reply_ = nullptr;
   std::array<Incoming, kCredits> incoming_;

@@ -13,12 +13,14 @@
 #include "base/log.h"
 #include "base/variable.h"
 #include "device/memory/allocations.h"
+#include "device/memory/arena.h"
 
 namespace hcclx::transport::ucx {
 namespace {
 
 constexpr size_t kTcpFragment = 256 << 10;
 constexpr size_t kRoomForHeaders = 256;
+constexpr size_t kSmallestForHugePages = 256 << 10;
 
 // Empty if no interface has that address.
 std::string InterfaceWith(const std::string& ip) {
@@ -130,9 +132,8 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Create(const std::string& ip) 
   return std::unique_ptr<Context>(new Context(std::move(context), std::move(layers)));
 }
 
-Route Context::RouteTo(bool same_host) const {
-  if (same_host && layers_.shared_memory())
-    return {.reads = layers_.Has("cma") || layers_.Has("knem")};
+Route Context::RouteTo(bool same_host, bool readable) const {
+  if (same_host && layers_.shared_memory()) return {.reads = readable && layers_.Has("cma")};
   if (layers_.rdma()) return {.reads = true, .needs_registration = true};
   return {.fragment_bytes = kTcpFragment};
 }
@@ -153,14 +154,19 @@ absl::StatusOr<Registration> Context::Register(std::span<const std::byte> memory
 
 // The pool is a sparse file of twice the machine's memory, so it cannot be pinned whole.
 Registration Context::RegistrationOf(std::span<const std::byte> memory) {
-  if (!layers_.rdma()) return nullptr;
+  if (!layers_.rdma() && !layers_.Has("cma")) return nullptr;
+  // A part that ArenaDetach has moved is no longer on the pages that were registered.
+  if (!device::ArenaOffsetOf(memory.data(), memory.size())) return nullptr;
   // After this check the thread knows the allocation, so RetainBuffer gives its owner itself.
   if (!device::CheckBuffer("a payload", memory.data(), memory.size()).ok()) return nullptr;
   const std::span<const std::byte> whole = device::AllocationAround(memory.data());
   if (whole.empty() || std::to_address(memory.end()) > std::to_address(whole.end())) return nullptr;
   Allocation& allocation = allocations_[whole.data()];
   if (allocation.owner.expired()) {
-    Log(LogLevel::kDebug, "UCX registers an allocation of ", whole.size(), " bytes");
+    Log(LogLevel::kDebug, "UCX prepares an allocation of ", whole.size(), " bytes");
+    // process_vm_readv pins each page for each read, which for small ones adds a fifth to its time.
+    if (layers_.Has("cma") && whole.size() >= kSmallestForHugePages)
+      device::ArenaUseHugePages(whole);
     const absl::StatusOr<Registration> registration = Register(whole);
     if (!registration.ok())
       WarnOnce(absl::StrCat(registration.status().message(), ". Payloads are copied instead"));

@@ -31,7 +31,8 @@ class Context {
   static absl::StatusOr<std::unique_ptr<Context>> Create(const std::string& ip);
 
   ucp_context_h get() const { return context_.get(); }
-  Route RouteTo(bool same_host) const;
+  // `readable` says that the kernel lets the peer read this process's memory.
+  Route RouteTo(bool same_host, bool readable) const;
 
   // Null where no layer needs one.
   absl::StatusOr<Registration> Register(std::span<const std::byte> memory);
@@ -39,6 +40,7 @@ class Context {
   Registration RegistrationOf(std::span<const std::byte> memory);
   // Unpins the allocations that have been freed.
   void DropFreed();
+  void DropAll() { allocations_.clear(); }
 
  private:
   using Handle = std::unique_ptr<ucp_context, void (*)(ucp_context_h)>;

@@ -19,8 +19,7 @@ class UcxLink final : public Link {
 
   ~UcxLink() override {
     if (connection_ == nullptr || generation_ != ForkGeneration()) return;
-    const Deadline deadline = After(std::chrono::seconds(1));
-    for (Backoff backoff; !RevokePeerAccess() && Clock::now() < deadline;) backoff.Pause();
+    for (Backoff backoff; !RevokePeerAccess() && !DetachPeer();) backoff.Pause();
     worker_.Finish(*connection_);
   }
 
@@ -32,19 +31,22 @@ class UcxLink final : public Link {
     if (connection_ == nullptr) {
       connection_ = worker_.Claim({spec_.communicator, spec_.peer.rank, spec_.traffic_class});
       if (connection_ == nullptr) return false;
-      channel().Configure(worker_.context().RouteTo(spec_.self.host_id == spec_.peer.host_id),
-                          spec_.slot_bytes);
       traffic_in_use_ = &channel().traffic();
     }
     worker_.ServeSockets();
     worker_.Progress();
-    return open_ = Note(channel().IsOpen());
+    open_ = Note(channel().IsOpen());
+    if (open_ && channel().Configure(spec_.self.host_id == spec_.peer.host_id, spec_.slot_bytes))
+      smallest_direct_ = ucx::kSmallestRendezvous;
+    return open_;
   }
 
   bool Send(const Signature& signature, std::span<const std::byte> data,
             const ZeroCopy& zero_copy) override {
     const std::lock_guard lock(worker_.lock());
-    return Note(HasRoom() && channel().Send(signature, data, zero_copy.data));
+    if (!Note(HasRoom())) return false;
+    channel().Send(signature, data, zero_copy.data);
+    return true;
   }
 
   std::byte* Reserve(size_t bytes) override {
@@ -83,9 +85,19 @@ class UcxLink final : public Link {
   bool RevokePeerAccess() override {
     if (connection_ == nullptr) return true;
     const std::lock_guard lock(worker_.lock());
-    if (!channel().UsesCallersMemory()) return true;
+    if (!worker_.running() || !channel().UsesCallersMemory()) return true;
     worker_.Close(*connection_);
+    cancel_by_ = std::min(cancel_by_, After(ucx::longest_cancel));
     return worker_.ProgressUntil([&] { return channel().idle(); });
+  }
+
+  bool DetachPeer() override {
+    if (Clock::now() < cancel_by_) return false;
+    const std::lock_guard lock(worker_.lock());
+    worker_.Halt(Error(HCCL_E_NETWORK, "UCX did not cancel a transfer with rank ", spec_.peer.rank,
+                       " of the job, so this rank has closed all its UCX ",
+                       "links; check the network adapter, and restart the rank"));
+    return true;
   }
 
   const Traffic& traffic() const override { return *traffic_in_use_; }
@@ -110,6 +122,7 @@ class UcxLink final : public Link {
   const uint32_t generation_ = ForkGeneration();
   Worker::Connection* connection_ = nullptr;
   bool open_ = false;
+  Deadline cancel_by_ = kNever;
   std::atomic<const Traffic*> traffic_in_use_{&traffic_};
 };
 

@@ -28,7 +28,9 @@ constexpr int kArmedRest = 100;
 constexpr uint32_t kPollsBeforeArming = 64;
 
 struct Greeting {
-  uint64_t worker;
+  PeerIdentity worker;
+  uint64_t host;
+  int64_t pid;
   uint32_t channel;
   uint32_t address_bytes;  // The address follows.
 };
@@ -46,6 +48,12 @@ absl::Status SendWhole(const Fd& socket, const void* data, size_t bytes) {
   return send(socket.get(), data, bytes, MSG_NOSIGNAL) == static_cast<ssize_t>(bytes)
              ? absl::OkStatus()
              : PeerClosed();
+}
+
+// UCX 1.13 asks only whether a process may read its own memory.
+bool MayRead(const Greeting& peer) {
+  std::byte first{};
+  return CmaCopier(static_cast<int>(peer.pid), peer.worker).Read(peer.worker.address, {&first, 1});
 }
 
 // UCX aborts if it lacks descriptors when it first uses a layer.
@@ -100,11 +108,12 @@ absl::Status Worker::Start(const Endpoint& self) {
       ToStatus(api.ucp_worker_get_address(worker_, &address, &bytes), "give its address"));
   address_.assign(reinterpret_cast<const char*>(address), bytes);
   api.ucp_worker_release_address(worker_, address);
-  id_ = RandomId();
+  identity_ = {RandomId(), reinterpret_cast<uintptr_t>(&identity_)};
+  host_ = StableHash(self.host_id);
 
   sockets_ = Fd(epoll_create1(EPOLL_CLOEXEC));
-  stop_ = Fd(eventfd(0, EFD_CLOEXEC));
-  return sockets_ && stop_ ? absl::OkStatus() : SystemError("cannot start UCX's thread");
+  wake_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  return sockets_ && wake_ ? absl::OkStatus() : SystemError("cannot start UCX's thread");
 }
 
 template <Packet kPacket>
@@ -144,13 +153,37 @@ Worker::~Worker() {
   Stop();
   if (worker_ == nullptr) return;
   for (const auto& [id, connection] : connections_) Close(*connection);
-  ProgressUntilQuiet();
-  api.ucp_worker_destroy(worker_);
+  const auto idle = [&] {
+    return std::ranges::all_of(connections_,
+                               [](const auto& entry) { return entry.second->channel.idle(); });
+  };
+  if (running()) {
+    ProgressUntilQuiet();
+    AwaitBriefly(idle);
+  }
+  if (running() && idle()) {
+    api.ucp_worker_destroy(worker_);
+    return;
+  }
+  // UCX would abort over the requests that are left, so it keeps what they refer to.
+  for (auto& [id, connection] : connections_) std::ignore = connection.release();
+  std::ignore = context_.release();
+}
+
+void Worker::Halt(const absl::Status& cause) {
+  halt_cause_.Update(cause);
+  for (const auto& [id, connection] : connections_) {
+    connection->channel.Check(cause);
+    Close(*connection);
+    connection->channel.DropRegistrations();
+  }
+  context_->DropAll();
 }
 
 void Worker::Stop() {
   if (!thread_.joinable()) return;
-  eventfd_write(stop_.get(), 1);
+  stopping_ = true;
+  eventfd_write(wake_.get(), 1);
   thread_.join();
 }
 
@@ -183,14 +216,42 @@ void Worker::AwaitBriefly(Condition done) {
 }
 
 void Worker::Adopt(const LinkConnector::Key& key, Fd socket) {
-  const std::lock_guard lock(lock_);
+  const std::lock_guard lock(inbox_mutex_);
+  inbox_.adopted.emplace_back(key, std::move(socket));
+  eventfd_write(wake_.get(), 1);
+}
+
+void Worker::Forget(uint64_t communicator) {
+  const std::lock_guard lock(inbox_mutex_);
+  inbox_.forgotten.push_back(communicator);
+  eventfd_write(wake_.get(), 1);
+}
+
+void Worker::TakeInbox() {
+  std::unique_lock lock(inbox_mutex_);
+  Inbox inbox = std::exchange(inbox_, {});
+  lock.unlock();
+  for (auto& [key, socket] : inbox.adopted) Greet(key, std::move(socket));
+  for (const uint64_t communicator : inbox.forgotten) {
+    for (const auto& [id, connection] : connections_) {
+      if (std::get<0>(connection->key) != communicator) continue;
+      if (connection->user != Connection::User::kNone) continue;
+      connection->user = Connection::User::kGone;
+      Close(*connection);
+    }
+  }
+}
+
+void Worker::Greet(const LinkConnector::Key& key, Fd socket) {
   const uint32_t id = ++last_connection_;
   Connection& connection =
       *connections_.emplace(id, std::make_unique<Connection>(*context_, worker_)).first->second;
   connection.key = key;
   connection.id = id;
+  if (!connection.channel.Check(halt_cause_)) return;
   connection.socket = std::move(socket);
-  const Greeting greeting = {id_, id, static_cast<uint32_t>(address_.size())};
+  const Greeting greeting = {identity_, host_, getpid(), id,
+                             static_cast<uint32_t>(address_.size())};
   const std::string bytes =
       std::string(reinterpret_cast<const char*>(&greeting), sizeof(greeting)) + address_;
   connection.channel.Check(SendWhole(connection.socket, bytes.data(), bytes.size()));
@@ -200,22 +261,13 @@ void Worker::Adopt(const LinkConnector::Key& key, Fd socket) {
 }
 
 Worker::Connection* Worker::Claim(const LinkConnector::Key& key) {
+  TakeInbox();
   for (const auto& [id, connection] : connections_) {
     if (connection->key != key || connection->user != Connection::User::kNone) continue;
     connection->user = Connection::User::kLink;
     return connection.get();
   }
   return nullptr;
-}
-
-void Worker::Forget(uint64_t communicator) {
-  const std::lock_guard lock(lock_);
-  for (const auto& [id, connection] : connections_) {
-    if (std::get<0>(connection->key) != communicator) continue;
-    if (connection->user != Connection::User::kNone) continue;
-    connection->user = Connection::User::kGone;
-    Close(*connection);
-  }
 }
 
 void Worker::Finish(Connection& connection) {
@@ -267,8 +319,8 @@ absl::Status Worker::Handshake(Connection& connection) {
   if (received.size() < sizeof(greeting)) return absl::OkStatus();
   std::memcpy(&greeting, received.data(), sizeof(greeting));
   const size_t address_end = sizeof(greeting) + greeting.address_bytes;
-  const bool leads = id_ < greeting.worker;
-  Peer& peer = peers_[greeting.worker];
+  const bool leads = identity_.process < greeting.worker.process;
+  Peer& peer = peers_[greeting.worker.process];
   uint32_t index = peer.endpoints;
   if (received.size() < address_end + (leads ? 0 : sizeof(index))) return absl::OkStatus();
   HCCLX_RETURN_IF_ERROR(CheckSpareDescriptors());
@@ -279,7 +331,8 @@ absl::Status Worker::Handshake(Connection& connection) {
   }
   HCCLX_ASSIGN_OR_RETURN(ucp_ep_h endpoint,
                          EndpointAt(peer, index, received.data() + sizeof(greeting)));
-  connection.channel.Connect(endpoint, greeting.channel);
+  connection.channel.Connect(endpoint, greeting.channel,
+                             greeting.host == host_ && MayRead(greeting));
   return absl::OkStatus();
 }
 
@@ -287,7 +340,7 @@ absl::StatusOr<ucp_ep_h> Worker::EndpointAt(Peer& peer, uint32_t index, const vo
   const auto on_error = [](void* self, ucp_ep_h endpoint, ucs_status_t status) {
     for (const auto& [id, connection] : static_cast<Worker*>(self)->connections_) {
       if (connection->channel.endpoint() == endpoint)
-        connection->channel.Check(ToStatus(status, "reach the peer"));
+        connection->channel.Fail(status, "reach the peer");
     }
   };
   const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
@@ -308,6 +361,7 @@ absl::StatusOr<ucp_ep_h> Worker::EndpointAt(Peer& peer, uint32_t index, const vo
 }
 
 bool Worker::Progress() {
+  if (!running()) return false;
   attended_ = true;
   if (api.ucp_worker_progress(worker_) > 0) {
     idle_polls_ = 0;
@@ -327,6 +381,8 @@ void Worker::ProgressUntilQuiet() {
 
 int Worker::Tick(bool& armed) {
   const std::lock_guard lock(lock_);
+  TakeInbox();
+  if (!running()) return kArmedRest;
   ServeSockets();
   const bool attended = std::exchange(attended_, false);
   const bool connecting = std::ranges::any_of(connections_, [](const auto& entry) {
@@ -349,8 +405,8 @@ int Worker::Tick(bool& armed) {
 }
 
 void Worker::Run() {
-  std::array<pollfd, 3> waits = {{{stop_.get(), POLLIN}, {sockets_.get(), POLLIN}, {-1, POLLIN}}};
-  while (waits[0].revents == 0) {
+  std::array<pollfd, 3> waits = {{{wake_.get(), POLLIN}, {sockets_.get(), POLLIN}, {-1, POLLIN}}};
+  while (!stopping_) {
     bool armed = false;
     int rest = kAttendedRest;
     try {
@@ -360,6 +416,7 @@ void Worker::Run() {
     }
     waits[2].fd = armed ? events_ : -1;
     poll(waits.data(), waits.size(), rest);
+    if (eventfd_t count = 0; waits[0].revents != 0) eventfd_read(wake_.get(), &count);
   }
 }
 

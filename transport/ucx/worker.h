@@ -11,15 +11,22 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/backoff.h"
+#include "transport/dma/cma_copier.h"
 #include "transport/link_connector.h"
 #include "transport/ucx/channel.h"
 
 namespace hcclx::transport::ucx {
+
+// How long UCX may take to cancel the requests of a closed endpoint. It exceeds the retries of an
+// RDMA device. Tests shorten it.
+inline Duration longest_cancel = std::chrono::seconds(60);
 
 class Worker final : public LinkConnector::SocketOwner {
  public:
@@ -39,6 +46,8 @@ class Worker final : public LinkConnector::SocketOwner {
   static absl::StatusOr<std::unique_ptr<Worker>> Create(const Endpoint& self);
   ~Worker() override;
 
+  // These two leave their work to the next holder of the lock. Registering memory can keep that for
+  // seconds, and their caller sends the heartbeats.
   void Adopt(const LinkConnector::Key& key, Fd socket) override;
   void Forget(uint64_t communicator) override;
 
@@ -47,7 +56,6 @@ class Worker final : public LinkConnector::SocketOwner {
 
   // The rest need this lock, as do the channels.
   SpinLock& lock() { return lock_; }
-  const Context& context() const { return *context_; }
   // Null until the connector has delivered the socket.
   Connection* Claim(const LinkConnector::Key& key);
   void ServeSockets();
@@ -62,6 +70,10 @@ class Worker final : public LinkConnector::SocketOwner {
   }
   // Ends the link, and lets the peer know.
   void Close(Connection& connection);
+  // Fails every link, present or future, and keeps their requests from the program's memory: the
+  // worker never progresses again, and an RDMA device loses the registrations.
+  void Halt(const absl::Status& cause);
+  bool running() const { return halt_cause_.ok(); }
 
  private:
   static constexpr int kMostRounds = 256;  // Of progress in one call, which must not block.
@@ -71,11 +83,18 @@ class Worker final : public LinkConnector::SocketOwner {
     std::map<uint32_t, ucp_ep_h> unused;  // For links whose handshakes are late.
   };
 
+  struct Inbox {
+    std::vector<std::pair<LinkConnector::Key, Fd>> adopted;
+    std::vector<uint64_t> forgotten;
+  };
+
   Worker() = default;
   absl::Status Start(const Endpoint& self);
   template <Packet kPacket>
   absl::Status Handle();
 
+  void TakeInbox();
+  void Greet(const LinkConnector::Key& key, Fd socket);
   void Read(Connection& connection);
   absl::Status Handshake(Connection& connection);
   absl::StatusOr<ucp_ep_h> EndpointAt(Peer& peer, uint32_t index, const void* address);
@@ -95,7 +114,9 @@ class Worker final : public LinkConnector::SocketOwner {
   std::unique_ptr<Context> context_;
   ucp_worker_h worker_ = nullptr;
   int events_ = -1;  // UCX's descriptor.
-  uint64_t id_ = 0;
+  absl::Status halt_cause_;
+  PeerIdentity identity_ = {};  // Its `process` is the worker's id.
+  uint64_t host_ = 0;
   std::string address_;
   absl::flat_hash_map<uint32_t, std::unique_ptr<Connection>> connections_;
   uint32_t last_connection_ = 0;
@@ -103,7 +124,10 @@ class Worker final : public LinkConnector::SocketOwner {
   bool attended_ = false;           // A call has made progress since the thread last looked.
   uint32_t idle_polls_ = 0;
   Fd sockets_;  // An epoll set.
-  Fd stop_;
+  std::mutex inbox_mutex_;
+  Inbox inbox_;
+  std::atomic<bool> stopping_{false};
+  Fd wake_;  // For those two.
   std::thread thread_;
 };
 

@@ -111,6 +111,32 @@ TEST(Operators, AllRunOnBothTransports) {
   if (!kSlow) run({6, kProcesses, {}, /*servers=*/2}, "dma+tcp");
 }
 
+// With shared memory or RDMA, a large term arrives in the output, and its sum leaves from there.
+TEST(Operators, AllRunOnUcx) {
+  if (!HCCLX_HAS_UCX) GTEST_SKIP() << "this build has no UCX";
+  const auto run = [](uint32_t size, uint32_t servers, const std::string& algo,
+                      const std::vector<Operator>& operators) {
+    const char* layers = getenv("TEST_UCX_LAYERS");
+    const std::string transport = servers > 1 ? "dma+ucx" : "ucx";
+    const Job job = {size,
+                     kProcesses,
+                     {{"HCCLX_TRANSPORT", transport},
+                      {"UCX_TLS", layers == nullptr ? "sm" : layers},
+                      {"HCCL_ALGO", algo}},
+                     servers};
+    RunJob(job, [&](Rank& rank) {
+      TryAllShapes(rank, operators);
+      EXPECT_EQ(TransportsUsed(rank.comm), transport);
+      EXPECT_EQ(BytesSent(rank, "all"), BytesSent(rank, "dma") + BytesSent(rank, "ucx"));
+    });
+  };
+  run(3, 1, "level0:fullmesh", AllOperators());
+  run(3, 1, "level0:ring", {kAllReduce, kReduceScatter});
+  run(3, 1, "level0:H-D_R", {kAllReduce});
+  run(2, 1, "allreduce=exact:mesh-one-shot", {kAllReduce});
+  run(4, 2, "level0:fullmesh;level1:fullmesh", {kAllReduce, kReduceScatter, kReduce});
+}
+
 TEST(Operators, EveryHierarchyRunsOnUnevenServers) {
   for (const auto& [algo, name] : {std::pair("level0:ring;level1:ring", "ring"),
                                    std::pair("level0:ring;level1:fullmesh", "ring+mesh"),

@@ -181,12 +181,6 @@ def transport(request, monkeypatch):
     return name
 
 
-@pytest.fixture
-def ucx(build_dir):
-    if "HCCLX_HAS_UCX:INTERNAL=1" not in (build_dir / "CMakeCache.txt").read_text():
-        pytest.skip("this build has no UCX: it lacks libucx-dev, or has a sanitizer")
-
-
 @pytest.fixture(params=UCX_LAYERS)
 def ucx_layers(request, monkeypatch, ucx):
     monkeypatch.setenv("HCCLX_TRANSPORT", "ucx")

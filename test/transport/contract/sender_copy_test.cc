@@ -62,7 +62,8 @@ class SenderCopy : public LinkContract {
   }
 
   static const char* WhyNotForbid() {
-    if (std::strcmp(GetParam().layers, "sm") == 0) return "UCX's cma layer has no fallback";
+    if (std::strcmp(GetParam().layers, "sm") == 0)
+      return "a UCX link asks the kernel only as it connects";
     bool can = false;
     std::thread([&] { can = test::ForbidKernelCopies(/*all_threads=*/false); }).join();
     return can ? nullptr : "this system takes no seccomp filter";
