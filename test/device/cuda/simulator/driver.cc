@@ -39,7 +39,8 @@ namespace {
 constexpr size_t kElementBytes[] = {1, 2, 4, 2, 4, 8, 8, 1, 2, 4, 8, 2};
 
 std::atomic<pid_t> initialiser{0};
-std::array<CUctx_st, 8> contexts;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): threads use them during exit.
+auto& contexts = *new std::array<CUctx_st, 8>;
 std::array<CUfunc_st, hcclx::device::cuda::kKernels> functions;
 thread_local CUctx_st* current = nullptr;
 // One capture at a time, in the global mode.
