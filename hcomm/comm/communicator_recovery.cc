@@ -50,8 +50,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Grow(const MeetNewRa
   HCCLX_ASSIGN_OR_RETURN(const CommControl old, Control());
   const std::lock_guard lock(replace_mutex_);
   HCCLX_RETURN_IF_ERROR(CheckNotReplaced());
-  const absl::StatusOr<std::shared_ptr<Communicator>> met =
-      meet([&] { return old.health->error(); });
+  absl::StatusOr<std::shared_ptr<Communicator>> met = meet([&] { return old.health->error(); });
   CommControl grown;
   if (met.ok()) {
     HCCLX_ASSIGN_OR_RETURN(grown, (*met)->Control());
