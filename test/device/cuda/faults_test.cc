@@ -145,6 +145,7 @@ TEST(LateWrites, NoneReachesMemoryThatIsAllocatedAfterAStepTimedOut) {
   RunJob(GpuJob(2, kThreads, {{"HCCL_EXEC_TIMEOUT", "1"}}), [](Rank& rank) {
     constexpr size_t kCount = 200'000;
     const Bytes next = Noise(HCCL_DATA_TYPE_FP32, rank.id, kCount);
+    EXPECT_OK(HcclxCommSetExecTimeout(rank.comm, 60'000));  // Only the GPU's step may time out.
     Allocate(100);  // It keeps the block from going back to the driver.
     std::byte* data = Allocate(next.size());
     StallInAllReduce(data, kCount, rank);
