@@ -26,6 +26,7 @@ namespace hcclx::transport::ucx {
 
 // How long UCX may take to cancel the requests of a closed endpoint. It exceeds the retries of an
 // RDMA device. Tests shorten it.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a constant.
 inline Duration longest_cancel = std::chrono::seconds(60);
 
 class Worker final : public LinkConnector::SocketOwner {

@@ -169,4 +169,6 @@ def test_no_ranks_bytes_grow_faster_than_the_job(large):
 
 
 def test_a_first_alltoall_loses_no_connection(large, transport):
-    large(320).join().succeed("alltoall count=4")
+    # UCX connects each pair twice. On two cores, a heartbeat then waits half a minute for its turn.
+    patient = {"HCCLX_HEARTBEAT_TIMEOUT": 200} if transport == "ucx" else {}
+    large(320, **patient).join().succeed("alltoall count=4")
