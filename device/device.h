@@ -81,6 +81,7 @@ class DeviceBuffer {
  public:
   absl::Status Fit(Device& device, size_t bytes, MemorySpace space = MemorySpace::kDevice);
   std::byte* data() const { return data_.get(); }
+  size_t bytes() const { return bytes_; }
 
  private:
   std::shared_ptr<std::byte> data_;

@@ -73,17 +73,16 @@ class CudaGpu final : public Gpu {
     if (to == from || bytes == 0) return absl::OkStatus();
     return OnQueue([&](Queue& queue) -> absl::Status {
       const CUdeviceptr target = Address(to), source = Address(from);
-      if (std::max(target, source) - std::min(target, source) >= bytes &&
-          !Inspect(to).InPoolOfAnother(ordinal_) && !Inspect(from).InPoolOfAnother(ordinal_)) {
+      const bool pooled = InPoolOfAnother(to) || InPoolOfAnother(from);
+      if (std::max(target, source) - std::min(target, source) >= bytes && !pooled) {
         return Check(driver_.cuMemcpyAsync(target, source, bytes, queue.stream), "copy");
       }
       // CUDA has no memmove, and copies another GPU's pool only to or from a GPU. A destination
       // that overlaps the source's end goes back to front.
-      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes, kScratch));
+      HCCLX_ASSIGN_OR_RETURN(std::byte* const detour, Detour(queue, kDetourBytes, pooled));
       for (size_t done = 0; done < bytes; done += kDetourBytes) {
         const size_t piece = std::min(kDetourBytes, bytes - done);
         const size_t at = target > source ? bytes - done - piece : done;
-        std::byte* detour = queue.detour.data();
         HCCLX_RETURN_IF_ERROR(StartCopy(queue, detour, static_cast<const char*>(from) + at, piece));
         HCCLX_RETURN_IF_ERROR(StartCopy(queue, static_cast<char*>(to) + at, detour, piece));
       }
@@ -98,10 +97,10 @@ class CudaGpu final : public Gpu {
       };
       if (Inspect(to).type != CU_MEMORYTYPE_DEVICE) return HostDevice().Fill(to, value, bytes);
       if (KernelsReach(to)) return start(to, bytes);
-      HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, kDetourBytes, kScratch));
-      HCCLX_RETURN_IF_ERROR(start(queue.detour.data(), kDetourBytes));
+      HCCLX_ASSIGN_OR_RETURN(std::byte* const detour, Detour(queue, kDetourBytes, /*on_gpu=*/true));
+      HCCLX_RETURN_IF_ERROR(start(detour, kDetourBytes));
       for (size_t at = 0; at < bytes; at += kDetourBytes) {
-        HCCLX_RETURN_IF_ERROR(StartCopy(queue, static_cast<char*>(to) + at, queue.detour.data(),
+        HCCLX_RETURN_IF_ERROR(StartCopy(queue, static_cast<char*>(to) + at, detour,
                                         std::min(kDetourBytes, bytes - at)));
       }
       return absl::OkStatus();
@@ -174,7 +173,8 @@ class CudaGpu final : public Gpu {
     CUstream stream = nullptr;
     std::vector<const std::byte*> operands;
     DeviceBuffer table;
-    DeviceBuffer detour;
+    DeviceBuffer detour;  // Pinned, if the GPU was full.
+    DeviceBuffer gpu_detour;
   };
 
   struct Memory {
@@ -253,6 +253,16 @@ class CudaGpu final : public Gpu {
                  "look for a kernel that never ends");
   }
 
+  bool InPoolOfAnother(const void* pointer) const {
+    return Inspect(pointer).InPoolOfAnother(ordinal_);
+  }
+
+  absl::StatusOr<std::byte*> Detour(Queue& queue, size_t bytes, bool on_gpu) {
+    DeviceBuffer& buffer = on_gpu ? queue.gpu_detour : queue.detour;
+    HCCLX_RETURN_IF_ERROR(buffer.Fit(*this, bytes, on_gpu ? MemorySpace::kDevice : kScratch));
+    return buffer.data();
+  }
+
   absl::Status StartCopy(const Queue& queue, void* to, const void* from, size_t bytes) const {
     const Memory target = Inspect(to), source = Inspect(from);
     if (!target.InPoolOfAnother(ordinal_) && !source.InPoolOfAnother(ordinal_)) {
@@ -306,13 +316,15 @@ class CudaGpu final : public Gpu {
     }
     const size_t size = reduction.element_bytes, bytes = reduction.count * size;
     const size_t stride = std::min(kDetourBytes, RoundUp(bytes, kVectorBytes));
-    HCCLX_RETURN_IF_ERROR(queue.detour.Fit(*this, far.size() * stride, kScratch));
+    const bool pooled =
+        std::ranges::any_of(far, [&](size_t index) { return InPoolOfAnother(operands[index]); });
+    HCCLX_ASSIGN_OR_RETURN(std::byte* const detour, Detour(queue, far.size() * stride, pooled));
     for (size_t at = 0; at < bytes; at += stride) {
       const size_t piece = std::min(stride, bytes - at);
       const auto copy = [&](bool sources) -> absl::Status {
         for (size_t slot = 0; slot < far.size(); ++slot) {
           if ((far[slot] < reduction.sources.size()) != sources) continue;
-          std::byte* stand_in = queue.detour.data() + slot * stride;
+          std::byte* stand_in = detour + slot * stride;
           std::byte* real = const_cast<std::byte*>(operands[far[slot]]) + at;
           HCCLX_RETURN_IF_ERROR(sources ? StartCopy(queue, stand_in, real, piece)
                                         : StartCopy(queue, real, stand_in, piece));
@@ -322,7 +334,7 @@ class CudaGpu final : public Gpu {
       std::ranges::transform(operands, queue.operands.begin(),
                              [&](auto* data) { return data + at; });
       for (size_t slot = 0; slot < far.size(); ++slot) {
-        queue.operands[far[slot]] = queue.detour.data() + slot * stride;
+        queue.operands[far[slot]] = detour + slot * stride;
       }
       HCCLX_RETURN_IF_ERROR(copy(/*sources=*/true));
       HCCLX_RETURN_IF_ERROR(StartKernel(queue, reduction, piece / size));

@@ -49,6 +49,7 @@ inline Operation::Step AwaitCurrentStream(c10::Device device, Milliseconds timeo
     const c10::DeviceGuard guard(device);
     delete event;
   };
+  const c10::DeviceGuard recording(device);
   const std::shared_ptr<c10::Event> event(new c10::Event(device.type()), destroy);
   event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   return [device, event, deadline = DeadlineAfter(timeout)](HcclComm comm, aclrtStream) {

@@ -31,18 +31,24 @@ class Options:
     """If false, a collective ends before its call returns, even with async_op=True."""
 
 
+@functools.cache
+def load_extension() -> ModuleType:
+    """Only its operators' definitions are ready."""
+    from _hcclx_build import pytorch
+
+    module = pytorch.load(ROOT, "backend")
+    _keep_float8_types_in_broadcast()
+    _define_operators(module)
+    return module
+
+
 def extension(device_id: Any = None, rank: int = 0) -> ModuleType:
-    """The first call loads it, and chooses this process's device."""
+    """The first call starts the runtime, and chooses this process's device."""
     global _extension
     if _extension is None:
-        from _hcclx_build import pytorch
-
-        module = pytorch.load(ROOT, "backend")
         library = os.fsencode(ROOT / "lib64" / "libhcomm.so")
-        module.load_runtime(library, _choose_device(device_id, rank))
-        _keep_float8_types_in_broadcast()
-        _define_operators(module)
-        _extension = module
+        load_extension().load_runtime(library, _choose_device(device_id, rank))
+        _extension = load_extension()
     return _extension
 
 

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from _hcclx_torch import ROOT as _ROOT
-from _hcclx_torch import Options, extension, register
+from _hcclx_torch import Options, extension, load_extension, register
 
 from ._recovery import grow, join, shrink
 
@@ -44,4 +44,4 @@ def empty(size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.
 
 def load_operators() -> None:
     """Defines torch.ops.hcclx. Making a group for CPU or CUDA tensors does so too."""
-    extension()
+    load_extension()

@@ -46,6 +46,7 @@ class GpuDmaLink final : public ShmLink {
             " of the job is another process, so its sums come back through a slot");
       }
       if (zero_copy.data && PeerReachesGpu()) addresses.data = PlaceOf(data.data(), data.size());
+      if (addresses.data.id != 0) FreeHostSlots();
       if (addresses.data.id == 0) {
         if (zero_copy.data && !std::exchange(logged_staging_, true)) {
           Log(LogLevel::kDebug, "rank ", spec_.peer.rank,
@@ -70,9 +71,7 @@ class GpuDmaLink final : public ShmLink {
     const size_t room =
         bytes > kSmallSlot ? spec_.slot_bytes : std::min(kSmallSlot, spec_.slot_bytes);
     if (PeerReachesGpu() && FitOnGpu(reserved_->on_gpu, room)) {
-      for (Slot& slot : slots_) {
-        if (slot.on_host.data() != nullptr && Released(slot.user)) slot.on_host = {};
-      }
+      FreeHostSlots();
       reserved_->remote_address = PlaceOf(reserved_->on_gpu.data(), bytes);
       return failed() ? nullptr : reserved_->on_gpu.data();
     }
@@ -166,7 +165,15 @@ class GpuDmaLink final : public ShmLink {
                           "GPU visible to the others, as Slurm's --gpus-per-node does"));
   }
 
+  // Those of the first messages. While the GPU is full they are still needed.
+  void FreeHostSlots() {
+    for (Slot& slot : slots_) {
+      if (!full_until_ && slot.on_host.data() != nullptr && Released(slot.user)) slot.on_host = {};
+    }
+  }
+
   bool FitOnGpu(device::DeviceBuffer& buffer, size_t bytes) {
+    if (buffer.bytes() >= bytes) return true;
     if (full_until_ && Clock::now() < *full_until_) return false;
     const absl::Status fitted = buffer.Fit(gpu_, bytes);
     full_until_ = fitted.ok() ? std::nullopt : std::optional(After(kRetryFullGpuAfter));

@@ -93,6 +93,16 @@ def test_a_rank_makes_a_context_only_on_its_own_gpu(processes, init, choice):
         assert gpus_with_a_context() == [gpu]
 
 
+def test_a_device_id_is_enough(processes, init):
+    @processes(2)
+    def _(rank):
+        hcclx.load_operators()
+        init(rank, 2, device_id=torch.device("cuda", 1))
+        check_sum("cuda:1", range(2), rank)
+        dist.destroy_process_group()
+        assert gpus_with_a_context() == [1]
+
+
 def test_tensors_on_another_gpu_work_with_a_warning(ranks, capfd):
     @ranks(2)
     def _(rank):
