@@ -124,6 +124,9 @@ class Link {
   // After that, makes it harmless for the peer to go on. False if only waiting will do.
   virtual bool DetachPeer() { return false; }
 
+  // Set while a failed call waits for those two, so that nobody takes it for over.
+  std::atomic<bool> revoking{false};
+
   // Why the link will never move again, if that is known. Any thread may ask.
   absl::Status failure() const { return failed() ? failure_ : absl::OkStatus(); }
 

@@ -171,6 +171,11 @@ uint64_t CommResources::PayloadSentOver(absl::string_view transport) const {
   return bytes;
 }
 
+bool CommResources::Revoking() const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(links_, [](const auto& link) { return link.second->revoking.load(); });
+}
+
 uint64_t CommResources::Activity() const {
   const std::lock_guard lock(mutex_);
   uint64_t activity = collectives_.turn + barriers_.turn;

@@ -55,6 +55,8 @@ class CommResources {
   uint64_t PayloadSentOver(absl::string_view transport) const;  // Over all, if it is empty.
   // Grows whenever data moves.
   uint64_t Activity() const;
+  // Whether a failed call is still taking its buffers back.
+  bool Revoking() const;
 
  private:
   Planner::Input PlannerInputOf(TrafficClass traffic_class, const Settings& settings);

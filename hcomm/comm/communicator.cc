@@ -35,6 +35,7 @@ void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration timeou
       moved_at = Clock::now();
       backoff.Reset();
     }
+    if (resources->Revoking()) moved_at = Clock::now();
     if (Clock::now() - moved_at > (resources->health().error().ok() ? timeout : kNoticeWithin))
       return;
   }

@@ -69,10 +69,11 @@ wire::Reply CommRegistry::Reply(const wire::Query& query) const {
 // Every rank gets every exit report, so it is short.
 wire::PeerExit CommRegistry::ExitReport() const {
   constexpr int kMostReports = 4;
-  constexpr int kMostUncompared = 32;
+  constexpr int kMostNeeded = 32;
   wire::PeerExit peer_exit;
   const auto add = [&](const CommHealth& health) {
-    if (peer_exit.reports_size() < (health.EndsUncompared() ? kMostUncompared : kMostReports))
+    const bool needed = health.EndsUncompared() || health.barrier_release != 0;
+    if (peer_exit.reports_size() < (needed ? kMostNeeded : kMostReports))
       *peer_exit.add_reports() = ShortReportOf(health);
   };
   for (const auto& [id, health] : open_) add(*health);

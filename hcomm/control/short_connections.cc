@@ -16,7 +16,18 @@ void ShortConnections::Send(Message message) {
     const auto [following, first] = following_.try_emplace(message.rank);
     if (!first) return following->second.push_back(std::move(message));
   }
+  Enqueue(std::move(message));
+}
+
+void ShortConnections::Enqueue(Message message) {
+  if (IsOrdered(message)) ++ordered_;
   queue_.push_back(std::move(message));
+  AdvanceSoon();
+}
+
+void ShortConnections::LeaveWindow(const Message& message) {
+  if (IsOrdered(message)) --ordered_;
+  --in_window_;
   AdvanceSoon();
 }
 
@@ -36,7 +47,7 @@ void ShortConnections::Advance() {
     queue_.pop_front();
     Start(std::move(message));
   }
-  if (!idle()) return;
+  if (ordered_ > 0) return;
   for (const transport::Reactor::Action& action : std::exchange(when_idle_, {})) action();
 }
 
@@ -61,8 +72,7 @@ void ShortConnections::CheckLater(uint64_t id) {
     if (!started_.contains(id)) return;
     Started& started = started_.at(id);
     if (!std::exchange(started.late, true)) {
-      --in_window_;
-      AdvanceSoon();
+      LeaveWindow(started.message);
       peers_.on_late(started.message.rank);
     }
     if (IsOrdered(started.message) && !peers_.unreachable(started.message.rank)) {
@@ -74,17 +84,16 @@ void ShortConnections::CheckLater(uint64_t id) {
 
 void ShortConnections::End(uint64_t id, const std::string& reply, const absl::Status& why) {
   const Started ended = std::move(started_.extract(id).mapped());
-  if (!ended.late) --in_window_;
+  if (!ended.late) LeaveWindow(ended.message);
   if (IsOrdered(ended.message)) {
     std::deque<Message>& following = following_.at(ended.message.rank);
     if (following.empty()) {
       following_.erase(ended.message.rank);
     } else {
-      queue_.push_back(std::move(following.front()));
+      Enqueue(std::move(following.front()));
       following.pop_front();
     }
   }
-  AdvanceSoon();
   if (ended.message.done) ended.message.done(reply, why);
 }
 

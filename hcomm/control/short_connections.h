@@ -44,8 +44,7 @@ class ShortConnections {
   // Calls nothing back before it returns.
   void Send(Message message);
 
-  // True if every message has ended or is late.
-  bool idle() const { return queue_.empty() && in_window_ == 0; }
+  // Once every message but the queries has ended or is late.
   void WhenIdle(transport::Reactor::Action action);
 
  private:
@@ -55,6 +54,8 @@ class ShortConnections {
     bool late = false;
   };
 
+  void Enqueue(Message message);
+  void LeaveWindow(const Message& message);
   void AdvanceSoon();
   void Advance();
   void Start(Message message);
@@ -69,6 +70,7 @@ class ShortConnections {
   std::map<uint64_t, Started> started_;
   std::vector<transport::Reactor::Action> when_idle_;
   size_t in_window_ = 0;
+  size_t ordered_ = 0;  // In the queue or the window.
   uint64_t last_id_ = 0;
   bool advance_posted_ = false;
 };

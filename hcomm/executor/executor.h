@@ -54,7 +54,7 @@ class Executor {
   bool ReserveDestinations(const Action& action, size_t bytes);
   const Message* PeekMatching(const Action& action, const BoundOperand& peer, size_t bytes);
   bool SendsFromOutput(const Action& action, const Link& link, size_t bytes) const {
-    return link.MovesDirectly(bytes) && action.destinations[0].space == Space::kOutput &&
+    return link.MovesDirectly(bytes) && action.only_writer &&
            (bound_->plan->zero_copy_in_place || !bound_->in_place);
   }
   bool FlushLinks();

@@ -51,6 +51,10 @@ Plan::Plan(const schedule::Schedule& schedule,
     return bound;
   };
 
+  std::vector<uint32_t> output_writes(chunks);
+  for (const schedule::Step& step : schedule.steps) {
+    if (step.destinations[0].space == Space::kOutput) ++output_writes[step.destinations[0].index];
+  }
   std::vector<bool> output_read_later(chunks);
   for (size_t index = actions.size(); index-- > 0;) {
     const schedule::Step& step = schedule.steps[index];
@@ -63,6 +67,7 @@ Plan::Plan(const schedule::Schedule& schedule,
         .last_use = first.space == Space::kPeer ||
                     (first.space == Space::kOutput && !output_read_later[first.index]),
         .sends = std::ranges::count(step.destinations, Space::kPeer, &schedule::Operand::space) > 0,
+        .only_writer = first.space == Space::kOutput && output_writes[first.index] == 1,
         .lag = step.lag,
         .chunk = step.chunk,
         .sources = bind(step.sources),
@@ -76,7 +81,7 @@ Plan::Plan(const schedule::Schedule& schedule,
     }
     std::vector<BoundOperand>& sources = actions[index].sources;
     if (const auto term = std::ranges::find(sources, Space::kPeer, &BoundOperand::space);
-        term != sources.end() && first.space == Space::kOutput) {
+        term != sources.end() && actions[index].only_writer) {
       term->may_arrive_in_output =
           std::ranges::count(sources, Space::kOutput, &BoundOperand::space) == 0;
     }

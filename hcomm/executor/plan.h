@@ -34,6 +34,7 @@ struct Plan {
     bool reads_input;  // Otherwise the output's layout gives the length.
     bool last_use;     // Nothing reads its result again, so that may bypass the cache.
     bool sends;        // A destination is a peer.
+    bool only_writer;  // Of its chunk of the output, which it may so fill early, or lend to a peer.
     uint8_t lag;
     uint32_t chunk;
     std::vector<BoundOperand> sources;

@@ -135,9 +135,11 @@ class TileIo {
 // a peer that is still in one at `detach_at` is probably stopped.
 inline constexpr Duration kDetachAfter = std::chrono::milliseconds(100);
 inline void RevokeAndWait(Link& link, Deadline detach_at) {
+  link.revoking = true;
   for (Backoff backoff; !link.RevokePeerAccess(); backoff.Pause()) {
-    if (Clock::now() >= detach_at && link.DetachPeer()) return;
+    if (Clock::now() >= detach_at && link.DetachPeer()) break;
   }
+  link.revoking = false;
 }
 
 }  // namespace hcclx::executor

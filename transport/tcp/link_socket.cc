@@ -12,7 +12,7 @@
 namespace hcclx::transport {
 namespace {
 
-// With more than this set aside a socket stays open, so that it holds its sender back.
+// With more than this unread a socket stays open, so that it holds its sender back.
 constexpr size_t kMostSetAside = 1 << 20;
 
 struct SocketCounts {
@@ -92,7 +92,8 @@ void LinkSocket::Adopt(uint32_t generation, Fd connection) {
 void LinkSocket::SetAsideUnread() {
   const size_t held = set_aside_.size();
   int unread = 0;
-  if (held > kMostSetAside || ioctl(socket_.get(), FIONREAD, &unread) != 0 || unread == 0) return;
+  ioctl(socket_.get(), FIONREAD, &unread);
+  if (unread == 0 || held + unread > kMostSetAside) return;
   set_aside_.resize(held + unread);
   const size_t got = std::max<ssize_t>(recv(socket_.get(), set_aside_.data() + held, unread, 0), 0);
   set_aside_.resize(held + got);

@@ -88,30 +88,30 @@ bool Channel::Configure(bool same_host, size_t slot_bytes) {
   return route_.reads;
 }
 
+// A slot keeps its size. If they grew, each that a small message has held would in time be large.
 Channel::Slot* Channel::TakeSlot(size_t bytes) {
-  if (free_slots_.empty()) {
-    free_slots_.reserve(slots_.size() + 1);
-    free_slots_.push_back(slots_.emplace_back(std::make_unique<Slot>()).get());
+  // Before Linux 5.12 a forked child lacks registered pages, so they must hold nothing else.
+  const size_t alignment = bytes > kSmallFragment ? getpagesize() : kSlotAlignment;
+  const size_t size = std::bit_ceil(std::max({bytes, kSmallestSlot, alignment}));
+  const auto free = std::find_if(free_slots_.rbegin(), free_slots_.rend(),
+                                 [&](const Slot* slot) { return slot->bytes == size; });
+  if (free != free_slots_.rend()) [[likely]] {
+    Slot* const slot = *free;
+    free_slots_.erase(std::next(free).base());
+    return slot;
   }
-  Slot& slot = *free_slots_.back();
-  if (slot.bytes < bytes || !slot.memory) [[unlikely]] {
-    // Before Linux 5.12 a forked child lacks registered pages, so they must hold nothing else.
-    const size_t alignment = bytes > kSmallFragment ? getpagesize() : kSlotAlignment;
-    const size_t size = std::bit_ceil(std::max({bytes, kSmallestSlot, alignment}));
-    slot.registration = nullptr;
-    slot.memory.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, size)));
-    slot.bytes = 0;
-    absl::Status status = slot.memory ? absl::OkStatus() : SystemError("cannot allocate a slot");
-    if (status.ok() && size > kSmallFragment)
-      status = Assign(slot.registration, context_.Register({slot.memory.get(), size}));
-    if (!status.ok()) {
-      Check(status);
-      return nullptr;
-    }
-    slot.bytes = size;
+  auto slot = std::make_unique<Slot>();
+  slot->memory.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, size)));
+  slot->bytes = size;
+  absl::Status status = slot->memory ? absl::OkStatus() : SystemError("cannot allocate a slot");
+  if (status.ok() && size > kSmallFragment)
+    status = Assign(slot->registration, context_.Register({slot->memory.get(), size}));
+  if (!status.ok()) {
+    Check(status);
+    return nullptr;
   }
-  free_slots_.pop_back();
-  return &slot;
+  free_slots_.reserve(slots_.size() + 1);
+  return slots_.emplace_back(std::move(slot)).get();
 }
 
 void Channel::GiveBack(Slot*& slot) {

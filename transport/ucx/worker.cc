@@ -191,18 +191,24 @@ void Worker::Stop() {
 void Worker::StopAllAtExit() {
   auto& live = ProcessWide<LiveWorkers>();
   const std::lock_guard live_lock(live.mutex);
+  // A signal handler may have called exit while its thread held a worker's lock.
+  const Deadline deadline = After(kLongestFlush);
+  std::vector<Worker*> workers;
   for (Worker* worker : live.workers) {
-    const std::lock_guard lock(worker->lock_);
+    std::unique_lock lock(worker->lock_, std::defer_lock);
+    for (Backoff backoff; !lock.try_lock() && Clock::now() < deadline;) backoff.Pause();
+    if (!lock) continue;
     for (const auto& [id, connection] : worker->connections_) StartFlush(*connection);
+    workers.push_back(worker);
   }
-  for (Worker* worker : live.workers) {
+  for (Worker* worker : workers) {
     worker->AwaitBriefly([&] {
       return std::ranges::all_of(worker->connections_, [](const auto& entry) {
         return entry.second->channel.idle() || !entry.second->channel.error().ok();
       });
     });
   }
-  for (Worker* worker : live.workers) worker->Stop();
+  for (Worker* worker : workers) worker->Stop();
 }
 
 template <typename Condition>
