@@ -10,6 +10,7 @@ The ranks share each step's batch, so the result does not depend on how many the
 import argparse
 import copy
 import os
+import sys
 from typing import Any
 
 import hcclx
@@ -44,9 +45,11 @@ def adopt_latest(state: dict[str, Any]) -> None:
     state.update(message[0])
 
 
-def train(state: dict[str, Any], steps: int, store: Any) -> bool:
+def train(state: dict[str, Any], store: Any) -> bool:
     """Trains until the end, or until the ranks change. True at the end."""
     adopt_latest(state)
+    if state["step"] < 0:
+        sys.exit("Every rank that had the weights is lost.")
     # A new model each time, since the old wrapper's hooks lead to the old group.
     model, optimizer = make_model()
     if state["step"] > 0:
@@ -54,7 +57,7 @@ def train(state: dict[str, Any], steps: int, store: Any) -> bool:
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
     wrapped = DistributedDataParallel(model)
     rank, size = dist.get_rank(), dist.get_world_size()
-    while (step := state["step"]) < steps:
+    while (step := state["step"]) < state["steps"]:
         optimizer.zero_grad()
         loss = loss_of(wrapped, step, slice(rank, None, size)) * size  # DDP averages.
         torch.autograd.backward(loss)
@@ -74,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("store", help="a new file that all ranks can reach")
     parser.add_argument("--join", action="store_true", help="join the running job")
-    parser.add_argument("--steps", type=int, default=20000)
+    parser.add_argument("--steps", type=int, default=20000, help="a new rank takes the job's")
     arguments = parser.parse_args()
 
     # A store that rank 0 serves would die with it.
@@ -85,14 +88,17 @@ def main() -> None:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("hccl", store=store, rank=rank, world_size=size)
 
-    state: dict[str, Any] = {"step": 0}
+    # A new rank is behind even a job that has made no step.
+    state: dict[str, Any] = {"step": -1 if arguments.join else 0, "steps": arguments.steps}
     finished = False
     while not finished:
         try:
-            finished = train(state, arguments.steps, store)
+            finished = train(state, store)
         except dist.DistBackendError as error:
             print(f"pid {os.getpid()} shrinks: {error}", flush=True)
-            hcclx.shrink()
+            size = dist.get_world_size()
+            if hcclx.shrink().size() == size:
+                raise  # No rank was lost, so the same error would come again.
     dist.destroy_process_group()
 
 

@@ -189,7 +189,7 @@ def test_the_example_survives_random_kills(example, pytestconfig, rounds):
             time.sleep(choose.uniform(0, 0.15))
             victim.kill()
             living.remove(victim)
-            job.start("--join")
+            job.start("--join", "--steps=1")
             living.append(job.processes[-1])
         job.await_training(living)
     for process in living:
