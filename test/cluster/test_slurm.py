@@ -221,7 +221,7 @@ def test_two_jobs_at_once_stay_apart(cluster):
 def test_scancel_leaves_nothing(cluster, hcclx, signal):
     before = cluster.leftovers()
     # The first sizes are printed while the last would take many minutes.
-    bench = f"srun {hcclx} bench all_reduce -b 8 -e 64M -f 4096 -n 2000 -w 1"
+    bench = f"srun {hcclx} bench all_reduce -b 8 -e 128M -f 4096 -n 2000 -w 1"
     job = cluster.run("sbatch", "--parsable", "--output=job.out", *FOUR_RANKS, "--wrap", bench)
     output = cluster.folder / "job.out"
     until(lambda: output.exists() and re.search(r"(?m)^ *8 ", output.read_text()))
