@@ -7,20 +7,9 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "base/link_model.h"
 
 namespace hcclx::transport {
-
-// In seconds.
-struct LinkModel {
-  double latency;      // From a send until the peer can see it.
-  double per_message;  // A rank's own time to send or to receive one.
-  double per_byte;     // Likewise. Less in shared memory, while the data fits the caches.
-  bool networked = false;
-  double per_flow_byte = 0;  // What one connection takes by itself, whatever the others do.
-};
-
-inline constexpr LinkModel kSharedMemoryModel = {0.1e-6, 0.1e-6, 0.025e-9};
-inline constexpr LinkModel kNetworkModel = {4e-6, 2e-6, 0.125e-9, true};
 
 struct Traits {
   const char* name;

@@ -15,13 +15,6 @@ constexpr Duration kNoticeWithin = std::chrono::milliseconds(500);
 // Ranks destroy a communicator at about the same time, and only then close each other's slots.
 constexpr Duration kPeersCloseWithin = std::chrono::milliseconds(200);
 
-template <typename T>
-uint64_t Mix(uint64_t hash, std::span<const T> values) {
-  return StableHash({reinterpret_cast<const char*>(values.data()), values.size_bytes()}, hash);
-}
-
-uint64_t Mix(uint64_t hash, uint64_t value) { return Mix<uint64_t>(hash, {&value, 1}); }
-
 // Waits until no call holds the resources. Gives up when nothing has moved for `timeout`, or
 // sooner if the communicator has failed.
 void AwaitCalls(const std::shared_ptr<CommResources>& resources, Duration timeout) {
@@ -171,10 +164,11 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Split(std::span<cons
     membership.job_ranks.push_back(parent.health->membership.job_ranks[rank]);
   }
   // Counting keeps the links of a sub-communicator apart from those of its earlier namesakes.
-  const uint64_t key = Mix(Mix(parent.health->membership.id, id), ranks);
+  const uint64_t key = StableHash({reinterpret_cast<const char*>(ranks.data()), ranks.size_bytes()},
+                                  StableHashOfNumber(id, parent.health->membership.id));
   {
     const std::lock_guard lock(lock_);
-    membership.id = Mix(key, splits_[key]++);
+    membership.id = StableHashOfNumber(splits_[key]++, key);
   }
   HCCLX_ASSIGN_OR_RETURN(
       auto child, Create(parent.service, std::move(membership), std::move(config), context_));
@@ -193,7 +187,7 @@ absl::Status Communicator::SetExecTimeout(Duration timeout) {
 absl::Status Communicator::Resume() {
   HCCLX_ASSIGN_OR_RETURN(const CommControl old, Control());
   Membership membership = old.health->membership;
-  membership.id = Mix(membership.id, 0);
+  membership.id = StableHashOfNumber(0, membership.id);
   HCCLX_ASSIGN_OR_RETURN(std::shared_ptr<CommResources> resources,
                          OpenResources(old.service, std::move(membership), config_, *context_));
   resources->health().exec_timeout = exec_timeout_.load();

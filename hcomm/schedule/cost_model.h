@@ -4,14 +4,10 @@
 
 #include <cstdint>
 
+#include "base/link_model.h"
 #include "hcomm/schedule/algorithms.h"
-#include "transport/traits.h"
 
 namespace hcclx::schedule {
-
-using transport::kNetworkModel;
-using transport::kSharedMemoryModel;
-using transport::LinkModel;
 
 // kNetworkModel, unless a measured round trip shows that the servers are far apart.
 LinkModel NetworkModelFor(double round_trip);

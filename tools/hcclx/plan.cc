@@ -16,6 +16,7 @@
 #include "tools/hcclx/plan_drawing.h"
 #include "tools/hcclx/table.h"
 #include "transport/link.h"
+#include "transport/traits.h"
 
 namespace hcclx {
 namespace {
@@ -98,7 +99,7 @@ absl::StatusOr<schedule::Topology> TopologyOf(const PlanOptions& options) {
   return schedule::Topology(labels);
 }
 
-schedule::LinkModel Adjusted(schedule::LinkModel model, const PlanOptions::Link& link) {
+LinkModel Adjusted(LinkModel model, const PlanOptions::Link& link) {
   if (link.latency) model.latency = *link.latency * 1e-6;
   if (link.bandwidth) model.per_byte = 1e-9 / *link.bandwidth;
   return model;
@@ -191,8 +192,7 @@ void PrintText(const Report& report, const schedule::Topology& topology) {
                  *candidate.ruled_out_by == '\0' ? "" : "  ruled out by ", candidate.ruled_out_by);
   }
   const ScheduleStats stats = report.stats.value_or(ScheduleStats());
-  const auto level = [&](const char* name, const schedule::LinkModel& model,
-                         const Traffic& traffic) {
+  const auto level = [&](const char* name, const LinkModel& model, const Traffic& traffic) {
     absl::PrintF("%s (%s, %.4g GB/s)", name, FormatTime(model.latency), 1e-9 / model.per_byte);
     if (report.stats) {
       absl::PrintF(": %d links, %s on the busiest, %s in all", traffic.links,
